@@ -1,0 +1,74 @@
+"""What the scheduler hands to the runner for one step, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+PLACEHOLDER = 0  # Stands for a token that the step in flight is still sampling.
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+
+
+class Readout(NamedTuple):
+    """What is wanted of the distribution after one token of the batch."""
+
+    row: int
+    index: int  # type: ignore[assignment]  # In its sequence; the noise depends on it.
+    sampling: Sampling | None
+    top: int
+    entropy: bool
+    targets: list[int]
+
+
+class Reading(NamedTuple):
+    """The answer to a Readout. What was not asked for is meaningless."""
+
+    token: int
+    logprob: float
+    sampled_logprob: float
+    entropy: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+    target_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Batch:
+    """Tokens (rows) in chunks, one chunk for each sequence.
+
+    A *slot* is a token's place in the pool: block * PAGE_SIZE + its place in the page. An *offset*
+    is its place when the chunk's pages are laid end to end. A row attends to the visible offsets up
+    to its own, and in a sliding-window layer only to those from its window's start.
+    """
+
+    # For each row.
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # Where its KV goes.
+    offsets: list[int] = field(default_factory=list)
+    window_starts: list[int] = field(default_factory=list)
+    # For each chunk, and one more: where its rows and its pages begin.
+    row_starts: list[int] = field(default_factory=lambda: [0])
+    page_starts: list[int] = field(default_factory=lambda: [0])
+    # For each page of each chunk.
+    blocks: list[int] = field(default_factory=list)
+    visible: list[int] = field(default_factory=list)
+
+    copies: list[tuple[int, int]] = field(default_factory=list)  # From block, to block; done first.
+    feeds: list[tuple[int, int]] = field(default_factory=list)  # Row, previous step's readout.
+    readouts: list[Readout] = field(default_factory=list)
+
+
+class Launched(Protocol):
+    def finish(self) -> list[Reading]:
+        """Waits for the device. Gives a reading for each readout."""
+
+
+class Runner(Protocol):
+    def launch(self, batch: Batch) -> Launched:
+        """Starts a step. Steps run on the device in the order of their launch."""

@@ -1,0 +1,107 @@
+"""One worker's handles: applies its commands, and gathers its results into frames."""
+
+import time
+from collections.abc import Callable
+
+from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.request import Request, Run
+from tartlet_backend.scheduler import Scheduler
+
+HOLD_SECONDS = 0.010  # How long a generation's tokens may wait for others to share their frame.
+
+
+class Connection:
+    def __init__(self, scheduler: Scheduler, send: Callable[[pb.Results | None], None]) -> None:
+        """`send` takes each frame for the worker, and None when the connection has ended."""
+        self.scheduler, self._send = scheduler, send
+        self.runs: dict[int, Run] = {}
+        self.sequences: dict[int, tuple[Sequence, Run]] = {}
+        self.requests: dict[int, Request] = {}
+        self.closed = False
+        self._usage: list[pb.Usage] = []
+        self._sent = self._awaited = self._settled = 0
+        self._sent_at = 0.0
+
+    @property
+    def reacting(self) -> bool:
+        """Guests have just been answered, and will probably send more work at once."""
+        return self._settled < self._awaited and not self.closed
+
+    def apply(self, frame: pb.Commands) -> None:
+        self._settled = frame.settled
+        for command in frame.commands:
+            kind = command.WhichOneof("kind")
+            getattr(self, f"_{kind}")(getattr(command, str(kind)))
+
+    def close(self) -> None:
+        for run in list(self.runs):
+            self._close_run(run)
+        self.closed = True
+        self._send(None)
+
+    def report(self, idle: bool) -> None:
+        """Sends what is due. When the engine is about to be idle, everything is."""
+        changed, now = self.scheduler.changed, time.monotonic()
+        mine = [request for request in changed if self.requests.get(request.id) is request]
+        ready = [r for r in mine if r.done or r.received - r.reported >= r.report_every]
+        urgent = any(request.done or request.reported == 0 for request in ready)
+        if not (self._usage or urgent or (ready and (idle or now - self._sent_at > HOLD_SECONDS))):
+            return
+        self._sent, self._sent_at = self._sent + 1, now
+        for request in ready:
+            del changed[request]
+            if request.done:
+                del self.requests[request.id]
+                self._awaited = self._sent
+        self._send(pb.Results(progress=[r.take_progress() for r in ready], usage=self._usage))
+        self._usage = []
+
+    def _open_run(self, command: pb.OpenRun) -> None:
+        self.runs[command.run] = Run(command.tenant, command.priority)
+
+    def _close_run(self, number: int) -> None:
+        run = self.runs.pop(number)
+        for request in [request for request in self.requests.values() if request.run is run]:
+            self._cancel(request.id)
+        for sequence in list(run.sequences):
+            self._drop(sequence)
+        usage = pb.Usage(
+            run=number, computed_tokens=run.computed_tokens, cached_tokens=run.cached_tokens
+        )
+        self._usage.append(usage)
+
+    def _create(self, command: pb.Create) -> None:
+        self._adopt(command.sequence, Sequence(self.scheduler.pool), self.runs[command.run])
+
+    def _fork(self, command: pb.Fork) -> None:
+        parent, run = self.sequences[command.parent]
+        self._adopt(command.sequence, parent.fork(command.length), run)
+
+    def _adopt(self, number: int, sequence: Sequence, run: Run) -> None:
+        self.sequences[number] = sequence, run
+        run.sequences.add(number)
+
+    def _append(self, command: pb.Append) -> None:
+        self.sequences[command.sequence][0].append(command.tokens, command.positions)
+
+    def _truncate(self, command: pb.Truncate) -> None:
+        self.sequences[command.sequence][0].truncate(command.length)
+
+    def _drop(self, number: int) -> None:
+        sequence, run = self.sequences.pop(number)
+        run.sequences.remove(number)
+        sequence.truncate(0)
+
+    def _forward(self, command: pb.Forward) -> None:
+        sequence, run = self.sequences[command.sequence]
+        request = self.requests[command.id] = Request(command, run, sequence)
+        self.scheduler.submit(request)
+
+    def _cancel(self, number: int) -> None:
+        if request := self.requests.pop(number, None):  # Its end may have crossed this command.
+            self.scheduler.cancel(request)
+
+    def _credit(self, command: pb.Credit) -> None:
+        if request := self.requests.get(command.id):
+            request.credit += command.steps

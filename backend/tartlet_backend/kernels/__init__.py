@@ -1,0 +1,59 @@
+"""The operations that a decoder is made of, once for each kind of device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tartlet_backend.batch import Batch
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class Rows(NamedTuple):
+    """The lists of a Batch with the same names, on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+
+
+class Kernels(Protocol):
+    """A layer's cache `kv` is [slots, 2, kv_heads, head_dim]: for each token, keys, then values."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Prepares a weight matrix, [outputs, inputs], for this device."""
+
+    def plan(self, batch: Batch) -> Any:
+        """What `attend` needs to know of a batch, worked out once for all layers."""
+
+    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        """Adds to the residual in place, and returns its RMS norm."""
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: Tensor | None,
+        turn: tuple[Tensor, Tensor],
+        slots: Tensor,
+        kv: Tensor,
+    ) -> Tensor:
+        """Turns queries and keys, stores keys and values, and returns the queries."""
+
+    def attend(self, queries: Tensor, kv: Tensor, plan: Any, windowed: bool) -> Tensor:
+        """[rows, heads, head_dim] to [rows, heads * head_dim]. Reads no invisible slot."""
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """SiLU of the first half, times the second."""
+
+
+def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
+    """Sends numbers to the device without waiting for the step in flight."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    # A copy from pageable memory may wait for the stream. Torch keeps pinned memory until read.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

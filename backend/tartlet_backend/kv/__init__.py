@@ -1,0 +1,1 @@
+"""Pages and sequences: the bookkeeping of the KV cache, without its tensors."""

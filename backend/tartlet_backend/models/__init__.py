@@ -1,0 +1,1 @@
+"""Model folders, and the one decoder that runs every supported family."""

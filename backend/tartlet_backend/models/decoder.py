@@ -1,0 +1,69 @@
+"""The transformer decoder of the Llama, Mistral, Qwen2 and Qwen3 families."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tartlet_backend.kernels import Kernels, Linear, Rows
+from tartlet_backend.models.config import ModelConfig
+from tartlet_backend.models.rope import Rope
+from tartlet_backend.models.weights import Weights
+
+
+class Layer:
+    def __init__(
+        self, number: int, config: ModelConfig, weights: Weights, kernels: Kernels
+    ) -> None:
+        prefix, hidden, inner = f"model.layers.{number}", config.hidden, config.intermediate
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+        def linear(block: str, inputs: int, **outputs: int) -> Linear:
+            """One product for several projections of the same input."""
+            parts = {f"{prefix}.{block}.{name}": size for name, size in outputs.items()}
+            weight = torch.cat([weights.read(f"{p}.weight", n, inputs) for p, n in parts.items()])
+            biases = [
+                weights.read(f"{p}.bias", n) for p, n in parts.items() if f"{p}.bias" in weights
+            ]
+            return kernels.linear(weight, torch.cat(biases) if biases else None)
+
+        def norm(name: str, size: int) -> Tensor:
+            return weights.read(f"{prefix}.{name}.weight", size).to(kernels.device, torch.float32)
+
+        self.windowed = number in config.windowed_layers
+        self.attention_norm = norm("input_layernorm", hidden)
+        self.qkv = linear("self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.head_norms = None  # A row for each query head and each key head.
+        if f"{prefix}.self_attn.q_norm.weight" in weights:
+            query_norm = norm("self_attn.q_norm", config.head_dim).expand(config.heads, -1)
+            key_norm = norm("self_attn.k_norm", config.head_dim).expand(config.kv_heads, -1)
+            self.head_norms = torch.cat([query_norm, key_norm])
+        self.out = linear("self_attn", queries, o_proj=hidden)
+        self.mlp_norm = norm("post_attention_layernorm", hidden)
+        self.gate_up = linear("mlp", hidden, gate_proj=inner, up_proj=inner)
+        self.down = linear("mlp", inner, down_proj=hidden)
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+        self.config, self.kernels = config, kernels
+        table = config.vocab_rows, config.hidden
+        self.embeddings = weights.read("model.embed_tokens.weight", *table).to(kernels.device)
+        self.layers = [Layer(number, config, weights, kernels) for number in range(config.layers)]
+        self.norm = weights.read("model.norm.weight", config.hidden).to(kernels.device).float()
+        tied = config.tied_embeddings and "lm_head.weight" not in weights
+        head = self.embeddings if tied else weights.read("lm_head.weight", *table)
+        self.head = kernels.linear(head, None)
+        self.rope = Rope(config.rope, config.head_dim, kernels.device)
+
+    def forward(self, rows: Rows, plan: Any, cache: list[Tensor]) -> Tensor:
+        """The last hidden state of each row. The residual stream is float32 in every precision."""
+        kernels, turn = self.kernels, self.rope(rows.positions)
+        residual, update = self.embeddings.index_select(0, rows.tokens).float(), None
+        for layer, kv in zip(self.layers, cache, strict=True):
+            x = kernels.add_and_norm(residual, update, layer.attention_norm)
+            queries = kernels.rotate_and_store(layer.qkv(x), layer.head_norms, turn, rows.slots, kv)
+            update = layer.out(kernels.attend(queries, kv, plan, layer.windowed))
+            x = kernels.add_and_norm(residual, update, layer.mlp_norm)
+            update = layer.down(kernels.gate(layer.gate_up(x)))
+        return kernels.add_and_norm(residual, update, self.norm)

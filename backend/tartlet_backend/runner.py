@@ -1,0 +1,68 @@
+"""Runs batches on the device. It holds the KV tensors, and knows pages only as block numbers."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tartlet_backend.batch import Batch
+from tartlet_backend.kernels import Rows, upload
+from tartlet_backend.kv.pool import PAGE_SIZE
+from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.sampling.readings import Readings
+
+if TYPE_CHECKING:
+    from tartlet_backend.kernels.graphs import Graphs
+
+
+class ModelRunner:
+    def __init__(self, decoder: Decoder, pages: int, vocab_size: int) -> None:
+        self.decoder, self.vocab_size = decoder, vocab_size
+        config, self.device = decoder.config, decoder.kernels.device
+        shape = config.layers, pages + 1, PAGE_SIZE, 2, config.kv_heads, config.head_dim
+        self.blocks = torch.empty(shape, dtype=decoder.kernels.dtype, device=self.device)
+        self.blocks[:, 0] = 0
+        self.cache = list(self.blocks.flatten(1, 2))
+        self.graphs: Graphs | None = None
+        self._sampled = torch.empty(0)  # The last step's tokens, for those of this one to read.
+
+    @torch.inference_mode()
+    def capture_graphs(self, capture: Callable[..., Any] | None = None, **options: Any) -> None:
+        from tartlet_backend.kernels.gpu import TritonKernels
+        from tartlet_backend.kernels.graphs import CudaCapture, Graphs
+
+        assert isinstance(self.decoder.kernels, TritonKernels)
+        self.graphs = Graphs(
+            self.decoder.kernels, self._forward, capture or CudaCapture(), **options
+        )
+
+    @torch.inference_mode()
+    def launch(self, batch: Batch) -> Readings:
+        if batch.copies:
+            sources, targets = self._upload(batch.copies).T
+            self.blocks[:, targets] = self.blocks[:, sources]
+        if not batch.tokens:
+            return Readings()
+        rows = self._upload([batch.tokens, batch.positions, batch.slots])
+        if batch.feeds:
+            targets, sources = self._upload(batch.feeds).T
+            rows[0, targets] = self._sampled[sources]
+        if self.graphs and self.graphs.fits(batch):
+            hidden = self.graphs.run(batch, rows)
+        else:
+            hidden = self._forward(Rows(*rows), self.decoder.kernels.plan(batch))
+        if not batch.readouts:
+            return Readings()
+        if len(batch.readouts) < len(hidden):
+            hidden = hidden[self._upload([readout.row for readout in batch.readouts])]
+        readings = Readings()
+        self._sampled = readings.take(self.decoder.head(hidden), batch.readouts, self.vocab_size)
+        return readings
+
+    def _forward(self, rows: Rows, plan: Any) -> Tensor:
+        return self.decoder.forward(rows, plan, self.cache)
+
+    def _upload(self, values: Any) -> Tensor:
+        return upload(values, np.int64, self.device)

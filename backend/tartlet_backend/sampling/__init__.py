@@ -1,0 +1,1 @@
+"""From logits to what guests asked for: samples, top tokens, log-probabilities."""

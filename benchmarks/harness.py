@@ -1,0 +1,64 @@
+"""What the benchmarks share: prompts, alternating measurement, and the report."""
+
+import argparse
+import json
+import platform
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+import tartlet
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INFERLETS = Path(__file__).parent / "inferlets"
+_random = random.Random(0)
+
+
+def parse_options(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    return parser.parse_args()
+
+
+@contextmanager
+def daemon(model: str, **settings: object) -> Iterator[tartlet.Client]:
+    with TemporaryDirectory() as data, tartlet.local(model, data_dir=data, **settings) as client:
+        yield client
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    """Never the same twice, so that no cache helps."""
+    return [[_random.randrange(1000, 20000) for _ in range(length)] for _ in range(count)]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def alternate(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """The median of each. They take turns, after a round of warm-up, so noise hits all alike."""
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats + 1)]
+    return {name: statistics.median(r[name] for r in rounds[1:]) for name in contenders}
+
+
+def report(rows: list[dict[str, object]], as_json: bool) -> None:
+    cpu = Path("/proc/cpuinfo")
+    lines = cpu.read_text().splitlines() if cpu.exists() else []
+    name = next((x.split(": ")[1] for x in lines if "model name" in x), platform.machine())
+    machine = f"{name}, {psutil.cpu_count()} cores"
+    if as_json:
+        return print(json.dumps({"machine": machine, "rows": rows}, indent=2))
+    print(machine)
+    for row in rows:
+        figures = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items())
+        print(f"{row['what']:<46}", ", ".join(list(figures)[1:]))

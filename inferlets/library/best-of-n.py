@@ -1,0 +1,30 @@
+"""Sample several answers to one prompt and keep the likeliest.
+
+The prompt is computed once, and the answers share each batch. They are ranked by their mean
+log-probability per token.
+"""
+
+import asyncio
+from typing import Annotated
+
+from tartlet_sdk import Context, InvalidArgument, Reply, Sampler
+
+
+async def main(
+    prompt: Annotated[str, "the user's message"],
+    n: Annotated[int, "how many answers to sample"] = 4,
+    max_tokens: Annotated[int, "the most tokens in one answer"] = 128,
+    temperature: float = 0.8,
+    seed: Annotated[int | None, "makes sampling repeatable"] = None,
+) -> str:
+    if n < 1:
+        raise InvalidArgument(f"n is {n}, but must be 1 or more.")
+    context = Context().user(prompt)
+
+    async def sample(number: int) -> Reply:
+        sampler = Sampler(temperature, seed=None if seed is None else seed + number)
+        with context.fork() as branch:
+            return await branch.generate(max_tokens, sampler=sampler)
+
+    replies = await asyncio.gather(*map(sample, range(n)))
+    return max(replies, key=lambda reply: reply.logprob / max(1, len(reply.tokens))).text

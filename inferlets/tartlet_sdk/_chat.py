@@ -1,0 +1,81 @@
+"""Where a context stands in its conversation. Immutable, so forks share it and it can go back."""
+
+from typing import Any, Literal, NamedTuple
+
+from tartlet_sdk._errors import InvalidArgument
+from tartlet_sdk._model import Model
+
+Message = dict[str, Any]
+
+
+class Chat(NamedTuple):
+    """The tokens before `start` render `messages`. What follows them depends on `tail`:
+
+    - `raw`: input from `append`, which later messages leave where it is;
+    - `turn`: the text of the assistant's open turn;
+    - `cut`: what `truncate` left of a message. It goes when the next message comes.
+    """
+
+    messages: tuple[Message, ...] = ()
+    start: int = 0
+    tail: Literal["raw", "turn", "cut"] = "raw"
+    raw: tuple[tuple[int, int], ...] = ()  # Ranges of raw input before `start`.
+    earlier: "Chat | None" = None
+    earlier_until: int = 0  # How many of the tokens from the time of `earlier` are still there.
+
+    def awaits_turn(self, length: int) -> bool:
+        return bool(self.messages) and self.tail == "raw" and length == self.start
+
+    def all_messages(self, model: Model, tokens: list[int]) -> tuple[Message, ...]:
+        """With the open turn, unless it is empty."""
+        if self.tail != "turn" or not (turn := tokens[self.start :]):
+            return self.messages
+        if turn[-1] in model.stop_tokens:
+            turn.pop()
+        return *self.messages, {"role": "assistant", "content": model.tokenizer.detokenize(turn)}
+
+    def advance(
+        self, model: Model, tokens: list[int], variables: dict[str, Any], message: Message | None
+    ) -> tuple[int, list[int], "Chat"]:
+        """Adds a message, or with None opens a turn: the tokens to keep, to add, and the state."""
+        messages = self.all_messages(model, tokens) + ((message,) if message else ())
+        raw = self.raw
+        if self.tail == "raw":
+            # The rendering begins with the BOS token too.
+            start = self.start or int(tokens[:1] == [model._bos])
+            raw += ((start, len(tokens)),) if start < len(tokens) else ()
+        rendered = tokens.copy()
+        for start, stop in reversed(raw):
+            del rendered[start:stop]
+
+        variables = variables | {"add_generation_prompt": message is None}
+        try:
+            keep, new = model._render_tokens(messages, variables, rendered)
+        except InvalidArgument:
+            if any(message["role"] != "system" for message in messages) or message is None:
+                raise
+            # Some templates want a user's message first. If this one renders then, so be it.
+            model.render([*messages, {"role": "user", "content": ""}], **variables)
+            keep, new = len(rendered), []
+        kept = []
+        for start, stop in raw:
+            if start <= keep:
+                keep += stop - start
+                kept.append((start, stop))
+        tail: Literal["raw", "turn"] = "raw" if message else "turn"
+        return keep, new, Chat(messages, keep + len(new), tail, tuple(kept), self, keep)
+
+    def truncated(self, model: Model, tokens: list[int], length: int) -> "Chat":
+        chat, intact = self, len(tokens)
+        while chat.earlier and chat.start > min(length, intact):
+            chat, intact = chat.earlier, min(intact, chat.earlier_until)
+        if length == 0:
+            return Chat()
+        if length <= intact:
+            return chat
+        # Within a message. What came before it is as it was when the message was added.
+        raw = chat.raw
+        start = chat.start or int(tokens[:1] == [model._bos])
+        if chat.tail == "raw" and start < intact:
+            raw += ((start, intact),)
+        return Chat(chat.all_messages(model, tokens[:intact]), length, "cut", raw, chat, intact)

@@ -1,0 +1,65 @@
+"""Checks values before they cross the WIT, where a wrong type or range would end the guest."""
+
+import json
+import reprlib
+from array import array
+from typing import Any
+
+from tartlet_sdk._errors import InvalidArgument
+
+MAX_U32 = (1 << 32) - 1
+
+
+def whole(value: Any, name: str, high: int = MAX_U32) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not 0 <= value <= high:
+        raise _wrong(name, value, f"a whole number from 0 to {high:,}")
+    return value
+
+
+def wholes(values: Any, name: str) -> list[int]:
+    if not isinstance(values, str | bytes | bytearray):
+        try:
+            return array("I", values).tolist()
+        except (TypeError, OverflowError):
+            pass
+    raise _wrong(name, values, f"a list of whole numbers from 0 to {MAX_U32:,}")
+
+
+def tokens(values: Any, vocab_size: int) -> list[int]:
+    ids = wholes(values, "tokens")
+    if ids and (token := max(ids)) >= vocab_size:
+        last = vocab_size - 1
+        raise InvalidArgument(f"token {token:,} is outside the vocabulary, which ends at {last:,}.")
+    return ids
+
+
+def number(value: Any, name: str) -> float:
+    if not isinstance(value, int | float) or (isinstance(value, int) and abs(value) > 1e308):
+        raise _wrong(name, value, "a number")
+    return float(value)
+
+
+def text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise _wrong(name, value, "a string")
+    try:
+        value.isascii() or value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{name} has half a surrogate pair at {error.start}.") from None
+    return value
+
+
+def instance(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise _wrong(name, value, f"a {kind.__name__}")
+
+
+def json_text(value: Any, name: str) -> str:
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"{name} must be a JSON value. {error}.") from None
+
+
+def _wrong(name: str, value: Any, expected: str) -> InvalidArgument:
+    return InvalidArgument(f"{name} is {reprlib.repr(value)}, but must be {expected}.")

@@ -1,0 +1,105 @@
+"""Models and their tokenizers."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from tartlet_sdk import _check, _wit
+
+_opened: dict[str | None, "Model"] = {}
+
+
+class Model:
+    """A served model. Get one from `Model.open`."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.name: str = handle.name()
+        self.vocab_size: int = handle.vocab_size()
+        self.context_length: int = handle.context_length()
+        self._bos: int | None = handle.bos_token()
+        self._known_to_fit = 0  # The longest sequence that the host has accepted.
+
+    @classmethod
+    def open(cls, name: str | None = None) -> "Model":
+        """A model by its name, or the run's default."""
+        if name is not None:
+            _check.text(name, "the model's name")
+        if name not in _opened:
+            model = cls(_wit.call(_wit.models.Model.open, name))
+            _opened[name] = _opened.setdefault(model.name, model)
+        return _opened[name]
+
+    @staticmethod
+    def names() -> list[str]:
+        """The served models, the run's default first."""
+        return list(_wit.models.names())
+
+    @cached_property
+    def page_size(self) -> int:
+        return int(self._handle.page_size())
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The tokens that end a reply."""
+        return list(self._handle.stop_tokens())
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        return Tokenizer(self)
+
+    def render(self, messages: Iterable[Mapping[str, Any]], **variables: Any) -> str:
+        """The chat template's text. `add_generation_prompt=True` opens the assistant's turn."""
+        return str(_wit.call(self._handle.render, *_conversation(messages, variables)))
+
+    def _render_tokens(
+        self, messages: Iterable[Mapping[str, Any]], variables: dict[str, Any], previous: list[int]
+    ) -> tuple[int, list[int]]:
+        splice = _wit.call(
+            self._handle.render_tokens, *_conversation(messages, variables), previous
+        )
+        return splice.keep, splice.append
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+
+class Tokenizer:
+    def __init__(self, model: Model) -> None:
+        self._handle = _wit.call(_wit.tokenize.Tokenizer.open, model._handle)
+        self._size = model.vocab_size
+
+    def tokenize(self, text: str, special: bool = True) -> list[int]:
+        """Adds no BOS token. Without `special`, the spelling of a special token stays text."""
+        return list(_wit.call(self._handle.tokenize, _check.text(text, "text"), bool(special)))
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of tokens, special ones included. Broken characters become U+FFFD."""
+        return str(_wit.call(self._handle.detokenize, _check.tokens(ids, self._size)))
+
+    def vocabulary(self) -> list[bytes]:
+        """The bytes of each token, by id."""
+        pieces: list[bytes] = []
+        for start in range(0, self._size, 8192):
+            pieces += map(bytes.fromhex, _wit.call(self._handle.vocabulary, start, 8192).split(","))
+        return pieces
+
+    def _continue(self, text: str, special: bool) -> list[int]:
+        text = _check.text(text, "text")
+        return list(_wit.call(self._handle.tokenize_continuation, text, bool(special)))
+
+    def _pieces(self, before: list[int], ids: list[int]) -> list[str]:
+        """The whole characters that each token adds."""
+        with _wit.call(_wit.tokenize.Decoder.create, self._handle) as decoder:
+            decoder.push(before)
+            pieces = [decoder.push([token]) for token in ids]
+            pieces[-1] += decoder.flush()
+        return pieces
+
+
+def resolve(model: Model | str | None) -> Model:
+    return model if isinstance(model, Model) else Model.open(model)
+
+
+def _conversation(messages: Iterable[Any], variables: dict[str, Any]) -> tuple[str, str]:
+    return _check.json_text(list(messages), "messages"), _check.json_text(variables, "template")

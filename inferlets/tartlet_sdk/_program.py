@@ -1,0 +1,92 @@
+"""Loads an inferlet from its source text, and explains its failures in terms of that text."""
+
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, cast
+
+from tartlet_sdk._errors import TartletError, from_kind
+
+ENTRY = "__inferlet__"
+
+
+class Program:
+    """Also the finder and loader of the modules beside the entry file."""
+
+    def __init__(self, sources: dict[str, str]) -> None:
+        self._sources = sources
+        self._entry = next(iter(sources))
+
+    def load(self) -> Callable[..., Any]:
+        for path, source in self._sources.items():
+            linecache.cache[path] = len(source), None, [f"{x}\n" for x in source.split("\n")], path
+        sys.meta_path.append(self)
+        module = sys.modules[ENTRY] = ModuleType(ENTRY)
+        self._execute(module, self._entry)
+        if not callable(main := getattr(module, "main", None)):
+            end = len(self._sources[self._entry].rstrip().split("\n"))
+            message = f"{self._entry}, line {end}: the file ends with no `async def main(...)`."
+            raise from_kind("failed", message)
+        if not inspect.iscoroutinefunction(main):
+            line = getattr(getattr(main, "__code__", None), "co_firstlineno", 1)
+            advice = "Call emit() in place of yield" if inspect.isasyncgenfunction(main) else ""
+            cause = f"main must be an `async def` that returns. {advice}".strip()
+            raise from_kind("failed", f"{self._entry}, line {line}: {cause}")
+        return cast(Callable[..., Any], main)
+
+    def unload(self) -> None:
+        sys.meta_path.remove(self)
+        del sys.modules[ENTRY]
+
+    def explain(self, error: BaseException) -> tuple[str, str, str]:
+        """The kind, one line, and a traceback of the inferlet's own frames."""
+        traceback.clear_frames(error.__traceback__)  # After a MemoryError, this makes room.
+        report = traceback.TracebackException.from_exception(error, compact=True)
+        self._keep_own_frames(report)
+        where = (
+            f"{report.stack[-1].filename}, line {report.stack[-1].lineno}: " if report.stack else ""
+        )
+        kind, cause = "failed", f"{type(error).__name__}: {error}".removesuffix(": ")
+        if isinstance(error, TartletError):
+            kind, cause, where = error.kind, str(error), ""
+        elif isinstance(error, SyntaxError) and error.filename in self._sources:
+            where = f"{error.filename}, line {error.lineno}: "
+            cause = f"{type(error).__name__}: {error.msg}"
+        elif isinstance(error, ModuleNotFoundError):
+            cause = (
+                f"the sandbox has no module {error.name!r}. It has tartlet_sdk, much of the "
+                "standard library, and the other Python files of a folder with a main.py."
+            )
+        shown = report.stack or report.exceptions or isinstance(error, SyntaxError)
+        return kind, where + cause, "".join(report.format()) if shown else ""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        stem = name.replace(".", "/")
+        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if path in self._sources:
+                is_package = path.endswith("/__init__.py")
+                return ModuleSpec(name, self, origin=path, is_package=is_package)  # type: ignore[arg-type]
+        if any(path.startswith(f"{stem}/") for path in self._sources):
+            return ModuleSpec(name, None, is_package=True)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """The default one will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ and module.__spec__.origin
+        self._execute(module, module.__spec__.origin)
+
+    def _execute(self, module: ModuleType, path: str) -> None:
+        module.__file__ = path
+        exec(compile(self._sources[path], path, "exec", dont_inherit=True), vars(module))
+
+    def _keep_own_frames(self, report: traceback.TracebackException) -> None:
+        report.stack[:] = [frame for frame in report.stack if frame.filename in self._sources]
+        for inner in (report.__cause__, report.__context__, *(report.exceptions or ())):
+            if inner:
+                self._keep_own_frames(inner)

@@ -1,0 +1,194 @@
+"""Generations: decode loops that stay in the backend, and what they give."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+from tartlet_sdk import _check, _loop, _wit
+from tartlet_sdk._errors import Busy, Cancelled
+from tartlet_sdk._sampler import Sampler, configure, split_top
+from tartlet_sdk._sequence import Sequence
+
+Stop = str | int | Iterable[str | int] | None
+
+
+@dataclass(slots=True)
+class Step:
+    """One token. `logprob` is the model's own; `sampled_logprob` is after the sampler's options."""
+
+    token: int
+    text: str
+    logprob: float
+    sampled_logprob: float
+    top: list[tuple[int, float]] = field(default_factory=list)
+    entropy: float | None = None
+
+
+@dataclass
+class Reply:
+    """What a generation appended. `tokens` includes what ended it; `text` stops before that."""
+
+    text: str
+    tokens: list[int]
+    logprob: float
+    finish_reason: str
+    stopped_by: str | int | None
+    cached_tokens: int
+    _columns: list[list[Any]] = field(repr=False)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return list(map(Step, *self._columns))
+
+
+class Stream:
+    """Iterate it with `async for`. The context holds exactly the steps that it has yielded."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        max_tokens: int | None,
+        sampler: Sampler | None,
+        stop: Stop,
+        ignore_eos: bool,
+        top: int,
+        entropy: bool,
+        batched: bool,
+    ) -> None:
+        self._handle: Any = None
+        sequence._claim()
+        handle = _wit.call(_wit.forward.Generation.create, sequence._handle)
+        configure(handle, sampler, top, entropy)
+        if max_tokens is not None:
+            handle.set_max_tokens(_check.whole(max_tokens, "max_tokens"))
+        _set_stops(handle, sequence, stop, ignore_eos)
+        if batched:
+            handle.set_batched(True)
+        sequence._flush()
+        self._ticket = _wit.call(handle.start)
+
+        self._handle, self._sequence, self._top, self._entropy = handle, sequence, top, entropy
+        sequence._work = weakref.ref(self)
+        # A list for each field of Step. Most replies never need the objects.
+        self._columns: list[list[Any]] = [[] for _ in range(6 if entropy else 5 if top else 4)]
+        self._yielded = self._cached_tokens = 0
+        self._ending: tuple[str, str | int | None] | None = None
+        self._awaited = self._interrupted = False
+
+    @property
+    def reply(self) -> Reply:
+        """The steps yielded so far. Before the end, its `finish_reason` is `cancelled`."""
+        columns = [column[: self._yielded] for column in self._columns]
+        tokens, texts, logprobs = columns[:3]
+        whole = self._yielded == len(self._columns[0])
+        reason, stopped_by = (whole and self._ending) or ("cancelled", None)
+        return Reply(
+            "".join(texts),
+            tokens.copy(),
+            sum(logprobs),
+            reason,
+            stopped_by,
+            self._cached_tokens,
+            columns,
+        )
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Step:
+        if self._interrupted:
+            raise Cancelled("the stream was cancelled, because its context was changed or closed.")
+        while self._yielded == len(self._columns[0]):
+            if self._handle is None:
+                raise StopAsyncIteration
+            await self._read()
+            if self._ending and self._yielded == len(self._columns[0]):
+                self._end()
+        if self._handle is None:
+            raise StopAsyncIteration
+        step = Step(*[column[self._yielded] for column in self._columns])
+        self._yielded += 1
+        self._sequence._tokens.append(step.token)
+        if self._ending and self._yielded == len(self._columns[0]):
+            self._end()
+        return step
+
+    async def aclose(self) -> None:
+        """Stops generating now. So does dropping the stream, or changing its context."""
+        self._end()
+
+    def __del__(self) -> None:
+        self._end()
+
+    async def _collect(self) -> Reply:
+        """All steps at once, or none."""
+        try:
+            while not self._ending:
+                await self._read()
+            self._yielded = len(self._columns[0])
+            self._sequence._tokens += self._columns[0]
+        finally:
+            self._end()
+        return self.reply
+
+    async def _read(self) -> None:
+        if self._awaited:
+            raise Busy("another task is reading this stream.")
+        self._awaited = True
+        try:
+            await _loop.ready(self._ticket)
+            if (handle := self._handle) is None:
+                return
+            steps = _wit.call(handle.read)
+        except BaseException:
+            self._end()
+            raise
+        finally:
+            self._awaited = False
+        samples, count = steps.samples, len(steps.texts)
+        new = [samples.tokens, steps.texts, samples.logprobs, samples.sampled_logprobs]
+        if len(self._columns) > 4:
+            new.append(
+                split_top(handle.top(), self._top) if self._top else [[] for _ in steps.texts]
+            )
+        if self._entropy:
+            new.append(handle.entropies())
+        if not self._columns[0]:
+            self._cached_tokens = handle.cached_tokens()
+        for column, values in zip(self._columns, new, strict=True):
+            column += values
+        self._sequence._held += count
+        if steps.finished:
+            reason = handle.finish_reason()
+            stopped_by = (
+                (handle.stop_string() or self._columns[0][-1]) if reason == "stop" else None
+            )
+            self._ending = reason, stopped_by
+
+    def _yield_to_change(self) -> bool:
+        if not self._awaited:
+            self._interrupted = True
+            self._end()
+        return not self._awaited
+
+    def _end(self) -> None:
+        """Cancels what still runs, and takes back the steps that were not yielded."""
+        if self._handle is not None:
+            handle, self._handle = self._handle, None
+            _wit.drop(handle)
+            _loop.forget(self._ticket)
+            self._sequence._work = None
+            self._sequence._cut(len(self._sequence))
+
+
+def _set_stops(handle: Any, sequence: Sequence, stop: Stop, ignore_eos: bool) -> None:
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    strings = [_check.text(s, "a stop string") for s in stops if isinstance(s, str)]
+    tokens = [_check.whole(s, "stop") for s in stops if s is not None and not isinstance(s, str)]
+    if strings:
+        _wit.call(handle.set_stop_strings, strings)
+    if tokens or ignore_eos:
+        ends = [] if ignore_eos else sequence.model.stop_tokens
+        _wit.call(handle.set_stop_tokens, tokens + ends)

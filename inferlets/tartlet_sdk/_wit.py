@@ -1,0 +1,37 @@
+"""The SDK's only door to the WIT."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tartlet_sdk._errors import from_kind
+
+__all__ = ["call", "drop", "forward", "kv", "models", "runtime", "sampling", "tokenize"]
+
+
+class _Absent:
+    """Outside the sandbox the SDK can be imported, for editors and type checkers, but not used."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError("an inferlet runs in Tartlet's sandbox: use `tartlet run FILE`.")
+
+
+try:
+    from componentize_py_types import Err
+    from wit_world.imports import forward, kv, models, runtime, sampling, tokenize
+except ImportError:
+    forward = kv = models = runtime = sampling = tokenize = _Absent()
+    Err = ()
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that can fail. Check the arguments first: a wrong type ends the guest."""
+    try:
+        return function(*arguments)
+    except Err as failure:
+        with failure.value as error:
+            kind, message = error.kind(), error.message()
+    raise from_kind(kind, message)
+
+
+def drop(resource: Any) -> None:
+    resource.__exit__(None, None, None)

@@ -1,0 +1,28 @@
+"""Tartlet's Python clients. The names below are public; the submodules are private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tartlet.errors import TartletError
+
+if TYPE_CHECKING:
+    from tartlet.client.asynchronous import AsyncClient, AsyncRun
+    from tartlet.client.synchronous import Client, Run
+    from tartlet.private import local
+
+__all__ = ["AsyncClient", "AsyncRun", "Client", "Run", "TartletError", "local"]
+
+_HOMES = {
+    "AsyncClient": "client.asynchronous",
+    "AsyncRun": "client.asynchronous",
+    "Client": "client.synchronous",
+    "Run": "client.synchronous",
+    "local": "private",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that a worker doesn't pay for importing an HTTP client.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tartlet' has no attribute {name!r}")
+    return getattr(import_module(f"tartlet.{_HOMES[name]}"), name)

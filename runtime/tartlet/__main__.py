@@ -1,0 +1,3 @@
+from tartlet.cli import main
+
+main()

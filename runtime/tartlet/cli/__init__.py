@@ -1,0 +1,36 @@
+"""The `tartlet` command."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import NoReturn
+
+from tartlet.cli import manage, run, serve
+from tartlet.cli.options import Parser
+from tartlet.cli.output import print_error
+from tartlet.errors import TartletError
+
+WRONG_USAGE = ("invalid-argument", "not-found", "bad-arguments")
+
+
+def main() -> NoReturn:
+    parser = Parser(prog="tartlet", description="Runs small programs beside a language model.")
+    parser.add_argument("--version", action="version", version=version("tartlet"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (run, serve, manage):
+        module.add_commands(commands)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        options = parser.parse_args(sys.argv[1:] or ["--help"])
+        status = options.command(options) or 0
+        sys.stdout.flush()
+    except TartletError as error:
+        print_error(error)
+        status = 2 if error.kind in WRONG_USAGE else 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+        status = 141
+    sys.exit(status)

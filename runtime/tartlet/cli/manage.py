@@ -1,0 +1,146 @@
+"""The commands that manage inferlets and runs."""
+
+import json
+import shlex
+import time
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tartlet.cli.options import add_command, add_server, connect, read_settings
+from tartlet.cli.output import EventPrinter, print_table
+from tartlet.client.synchronous import Client
+from tartlet.errors import TartletError, invalid
+from tartlet.private import private_daemon
+
+TEMPLATE = '''"""Answer a question, streaming the text."""
+
+from tartlet_sdk import Context, emit
+
+
+async def main(prompt: str, max_tokens: int = 128) -> str:
+    stream = Context().user(prompt).stream(max_tokens=max_tokens)
+    async for step in stream:
+        emit(step.text)
+    return stream.reply.text
+'''
+
+
+def add_commands(commands: Any) -> None:
+    add_command(commands, "new", new).add_argument("path", metavar="FILE")
+    functions = {"upload": upload, "list": list_, "remove": remove, "ps": ps}
+    functions |= {"kill": kill, "logs": logs, "status": status}
+    parsers = {name: add_command(commands, name, function) for name, function in functions.items()}
+    for name, parser in parsers.items():
+        add_server(parser)
+        if name in ("list", "ps", "logs", "status"):
+            parser.add_argument("--json", action="store_true", help="print JSON")
+    parsers["upload"].add_argument(
+        "path", metavar="PATH", help="a .py file, a folder or a .wasm file"
+    )
+    parsers["upload"].add_argument("--name", help="by default the file's")
+    parsers["remove"].add_argument("name", metavar="NAME[@DIGEST]")
+    parsers["ps"].add_argument(
+        "-a", "--all", action="store_true", help="also those that have ended"
+    )
+    parsers["kill"].add_argument("id", metavar="RUN")
+    parsers["logs"].add_argument("id", metavar="RUN")
+    parsers["logs"].add_argument("-f", "--follow", action="store_true", help="go on until it ends")
+
+
+def new(options: Namespace) -> None:
+    """Write a small inferlet to start from."""
+    path = Path(options.path if options.path.endswith(".py") else f"{options.path}.py")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x") as file:
+            file.write(TEMPLATE)
+    except OSError as error:
+        raise invalid(f"cannot create {path}: {error.strerror}. Choose another name.") from None
+    print(
+        f'wrote {path}. Try: tartlet run {shlex.quote(str(path))} --prompt "Why is the sky blue?"'
+    )
+
+
+def upload(options: Namespace) -> None:
+    """Store an inferlet on a daemon."""
+    print(connect(options).upload(options.path, options.name))
+
+
+def list_(options: Namespace) -> None:
+    """Show the uploads and the library."""
+    try:
+        inferlets = _ask(connect(options), "GET", "inferlets")["inferlets"]
+    except TartletError as error:
+        if options.server or error.kind != "unreachable":
+            raise
+        with private_daemon(replace(read_settings(options), model=())) as url:
+            inferlets = _ask(Client(url), "GET", "inferlets")["inferlets"]
+    if options.json:
+        return print(json.dumps(inferlets))
+    rows = ([i["name"], i["origin"], i["summary"]] for i in inferlets)
+    print_table(["NAME", "FROM", "SUMMARY"], rows)
+
+
+def remove(options: Namespace) -> None:
+    """Remove an upload, or one version of it."""
+    _ask(connect(options), "DELETE", "inferlets", options.name)
+
+
+def ps(options: Namespace) -> None:
+    """Show the running inferlets."""
+    runs = _ask(connect(options), "GET", "runs", params={"all": options.all})["runs"]
+    if options.json:
+        return print(json.dumps(runs))
+    rows = (
+        [
+            r["id"],
+            r["inferlet"],
+            r["state"],
+            f"{(r['ended_at'] or time.time()) - r['started_at']:.1f}",
+        ]
+        for r in runs
+    )
+    print_table(["RUN", "INFERLET", "STATE", "SECONDS"], rows)
+
+
+def kill(options: Namespace) -> None:
+    """End a run."""
+    _ask(connect(options), "DELETE", "runs", options.id)
+
+
+def logs(options: Namespace) -> None:
+    """Show what a run has emitted and printed."""
+    client, printer = connect(options), EventPrinter(options.json)
+    request = client._request(
+        "GET", "runs", options.id, "events", params={"follow": options.follow}
+    )
+    for event in client._events(request):
+        printer.show(event)
+    printer.end_line()
+
+
+def status(options: Namespace) -> None:
+    """Show a daemon's models and their pages."""
+    answer = connect(options).status()
+    if options.json:
+        return print(json.dumps(answer))
+    facts, pages = (
+        ["name", "state", "device", "dtype"],
+        ["total", "free", "cached", "in_use", "swapped"],
+    )
+    rows = (
+        [model.get(key, "-") for key in facts]
+        + [model.get("pages", {}).get(key, "-") for key in pages]
+        for model in answer["models"]
+    )
+    print_table(
+        ["MODEL", "STATE", "DEVICE", "DTYPE", "PAGES", "FREE", "CACHED", "IN USE", "SWAPPED"], rows
+    )
+    runs = sum(worker["runs"] for worker in answer["workers"])
+    print(f"\nworkers: {len(answer['workers'])}, runs: {runs}")
+
+
+def _ask(client: Client, method: str, *path: str, **more: Any) -> Any:
+    return client._send(client._request(method, *path, **more))

@@ -1,0 +1,79 @@
+"""Options that several commands share."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+from tartlet.client.synchronous import Client
+from tartlet.config import SETTINGS, Settings, flag, load_settings
+from tartlet.errors import invalid, suggestion
+
+DEFAULT_SERVER = f"http://{Settings.host}:{Settings.port}"
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports wrong usage in one line."""
+
+    def __init__(self, **settings: Any) -> None:
+        # Abbreviations would break whenever a flag is added.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise invalid(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            hint = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
+            hint = hint or f" See `{self.prog} --help`."
+            raise invalid(f"`{self.prog}` doesn't take {unknown[0]!r}.{hint}")
+        return options, []
+
+
+def add_command(commands: Any, name: str, function: Callable[..., Any]) -> Parser:
+    parser: Parser = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
+    parser.set_defaults(command=function)
+    return parser
+
+
+def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Adapts one of the config's parsers for argparse."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
+
+    return convert
+
+
+def add_settings(parser: Parser, leave_out: Iterable[str] = ()) -> None:
+    group = parser.add_argument_group("settings (each is also a TARTLET_* variable)")
+    group.add_argument("--config", metavar="FILE", help="a TOML file of these settings")
+    for name, setting in SETTINGS.items():
+        if name not in leave_out:
+            default = setting.default[0] if name == "model" else setting.default  # type: ignore[index]
+            shown = "" if default in (None, "auto") else f" (default: {default})"
+            group.add_argument(
+                flag(name),
+                metavar=setting.metadata["metavar"],
+                help=(setting.metadata["help"] + shown).replace("%", "%%"),
+                action="append" if name == "model" else "store",
+            )
+
+
+def read_settings(options: argparse.Namespace) -> Settings:
+    given = {name: getattr(options, name, None) for name in SETTINGS}
+    return load_settings(given, getattr(options, "config", None))
+
+
+def add_server(parser: Parser, help: str = f"the daemon (default: {DEFAULT_SERVER})") -> None:
+    parser.add_argument(
+        "--server", metavar="URL", default=os.environ.get("TARTLET_SERVER"), help=help
+    )
+
+
+def connect(options: argparse.Namespace) -> Client:
+    return Client(options.server or DEFAULT_SERVER)

@@ -1,0 +1,20 @@
+"""`tartlet serve`."""
+
+import argparse
+from typing import Any
+
+from tartlet.cli.options import add_command, add_settings, read_settings
+
+
+def add_commands(commands: Any) -> None:
+    add_settings(add_command(commands, "serve", serve))
+
+
+def serve(options: argparse.Namespace) -> None:
+    """Start a daemon."""
+    settings = read_settings(options)
+    from tartlet.daemon import server  # The other commands start faster without it.
+
+    server.serve(
+        settings, lambda url: print(f"listening on {url}", flush=True), wait_for_models=True
+    )

@@ -1,0 +1,105 @@
+"""The asyncio client. See the blocking one for what each method does."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any, Self
+
+import httpx
+
+from tartlet.client.common import BaseClient, BaseRun, Event, Inferlet, parse_event
+from tartlet.program import is_path
+
+
+class AsyncClient(BaseClient):
+    """`Client`, with `await`."""
+
+    _http: httpx.AsyncClient
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        super().__init__(url, api_key)
+        self._http = httpx.AsyncClient(**self._http_settings)
+
+    async def upload(self, path: Inferlet, name: str | None = None) -> str:
+        return str((await self._send(self._upload_request(path, name)))["ref"])
+
+    async def run(self, inferlet: Inferlet, /, **args: Any) -> Any:
+        request = self._run_request(await self._ref(inferlet), args, stream=False)
+        return (await self._send(request))["result"]
+
+    async def launch(self, inferlet: Inferlet, /, **args: Any) -> "AsyncRun":
+        request = self._run_request(await self._ref(inferlet), args, stream=True)
+        run = AsyncRun(self, self._events(request))
+        if (started := await anext(run._events, None)) is None:
+            run._outcome()
+        else:
+            run._note(started)
+        return run
+
+    async def status(self) -> dict[str, Any]:
+        return dict(await self._send(self._request("GET", "status")))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _ref(self, inferlet: Inferlet) -> str:
+        if is_path(inferlet):
+            return str((await self._send(self._file_request("POST", inferlet)))["ref"])
+        return str(inferlet)
+
+    async def _send(self, request: httpx.Request) -> Any:
+        with self._reaching():
+            return self._body(await self._http.send(request))
+
+    async def _events(self, request: httpx.Request) -> AsyncGenerator[Event, None]:
+        with self._reaching():
+            async with aclosing(await self._http.send(request, stream=True)) as response:
+                if not response.headers.get("content-type", "").startswith("text/event-stream"):
+                    await response.aread()
+                    self._body(response)
+                async for line in response.aiter_lines():
+                    if event := parse_event(line):
+                        yield event
+
+
+class AsyncRun(BaseRun):
+    """`Run`, with `await`, `async for` and `async with`."""
+
+    def __init__(self, client: AsyncClient, events: AsyncGenerator[Event, None]) -> None:
+        self._client, self._events = client, events
+
+    async def events(self) -> AsyncIterator[Event]:
+        async for event in self._events:
+            yield self._note(event)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        async for event in self.events():
+            if event["type"] == "output":
+                yield event["value"]
+        self._outcome()
+
+    async def send(self, value: Any) -> None:
+        await self._client._send(self._client._json_request(value, "runs", self.id, "input"))
+
+    async def close_input(self) -> None:
+        await self._client._send(self._client._request("DELETE", "runs", self.id, "input"))
+
+    async def result(self) -> Any:
+        async for _ in self.events():
+            pass
+        return self._outcome()
+
+    async def cancel(self) -> None:
+        if not self._ending:
+            await self._client._send(self._client._request("DELETE", "runs", self.id))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._events.aclose()

@@ -1,0 +1,128 @@
+"""What the two clients share: everything but the waiting."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from tartlet.errors import TartletError, invalid
+from tartlet.program import check_name, default_name, read_program
+
+Inferlet = str | os.PathLike[str]
+Event = dict[str, Any]
+
+
+class BaseClient:
+    _http: httpx.Client | httpx.AsyncClient
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        try:
+            parsed = httpx.URL(self.url)
+        except httpx.InvalidURL as error:
+            raise invalid(f"{url!r} is not a URL: {error}.") from None
+        self._options: dict[str, Any] = {}
+        self._http_settings: dict[str, Any] = {
+            "base_url": parsed,
+            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "timeout": httpx.Timeout(None, connect=10),
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
+            # A proxy from the environment can't reach this machine's loopback.
+            "trust_env": parsed.host not in ("127.0.0.1", "localhost", "::1"),
+        }
+
+    def options(
+        self, *, model: str | None = None, priority: int | None = None, timeout: float | None = None
+    ) -> Self:
+        """A client on the same connections, whose runs have these options. `timeout` is seconds."""
+        given = {"model": model, "priority": priority, "timeout": timeout}
+        client = copy.copy(self)
+        client._options = self._options | {k: v for k, v in given.items() if v is not None}
+        return client
+
+    def _request(self, method: str, *path: str, **more: Any) -> httpx.Request:
+        quoted = (quote(part, safe="@", errors="replace").replace(".", "%2E") for part in path)
+        return self._http.build_request(method, "/v1/" + "/".join(quoted), **more)
+
+    def _json_request(self, value: Any, *path: str) -> httpx.Request:
+        try:
+            content = json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise invalid(f"only JSON values can be sent to an inferlet. {error}.") from None
+        return self._request(
+            "POST", *path, content=content, headers={"Content-Type": "application/json"}
+        )
+
+    def _upload_request(self, path: Inferlet, name: str | None) -> httpx.Request:
+        name = default_name(Path(path)) if name is None else check_name(name)
+        return self._file_request("PUT", path, name)
+
+    def _file_request(self, method: str, path: Inferlet, *name: str) -> httpx.Request:
+        program = read_program(Path(path))
+        params = {"filename": program.filename.encode(errors="replace").decode()}
+        return self._request(method, "inferlets", *name, content=program.body, params=params)
+
+    def _run_request(self, ref: str, args: dict[str, Any], stream: bool) -> httpx.Request:
+        body = {"inferlet": ref, "args": args, "stream": stream} | self._options
+        return self._json_request(body, "runs")
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol) as error:
+            message = f"no daemon answers at {self.url} ({error}). Start one with `tartlet serve`."
+            raise TartletError("unreachable", message) from None
+        except httpx.HTTPError as error:
+            message = f"the connection to {self.url} broke ({error or type(error).__name__})."
+            raise TartletError("unreachable", message) from None
+
+    def _body(self, response: httpx.Response) -> Any:
+        """The JSON of a response that has been read, unless it holds an error."""
+        try:
+            body = response.json() if response.status_code != 204 else {}
+            error = as_error(body["error"]) if "error" in body or not response.is_success else None
+        except (ValueError, KeyError, TypeError):
+            message = f"{self.url} is not a working Tartlet daemon (HTTP {response.status_code})."
+            raise TartletError("unreachable", message) from None
+        if error:
+            raise error
+        return body
+
+
+class BaseRun:
+    id: str
+    usage: dict[str, int] | None = None
+    """The tokens computed, cached and generated. None until the run's end has been read."""
+
+    _ending: Event | None = None
+
+    def _note(self, event: Event) -> Event:
+        if event["type"] == "started":
+            self.id = event["value"]
+        elif event["type"] == "usage":
+            self.usage = event["value"]
+        elif event["type"] in ("result", "error"):
+            self._ending = event
+        return event
+
+    def _outcome(self) -> Any:
+        if self._ending is None:
+            raise TartletError("unreachable", "the connection closed before the run had ended.")
+        if self._ending["type"] == "error":
+            raise as_error(self._ending["value"])
+        return self._ending["value"]
+
+
+def parse_event(line: str) -> Event | None:
+    return json.loads(line[5:]) if line.startswith("data:") else None
+
+
+def as_error(value: dict[str, str]) -> TartletError:
+    return TartletError(value["kind"], value["message"], value.get("traceback", ""))

@@ -1,0 +1,103 @@
+"""The blocking client."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any, Self
+
+import httpx
+
+from tartlet.client.common import BaseClient, BaseRun, Event, Inferlet, parse_event
+from tartlet.program import is_path
+
+
+class Client(BaseClient):
+    """Safe to share among threads. An inferlet is a name, NAME@DIGEST, or a path."""
+
+    _http: httpx.Client
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        super().__init__(url, api_key)
+        self._http = httpx.Client(**self._http_settings)
+
+    def upload(self, path: Inferlet, name: str | None = None) -> str:
+        """Stores a .py file, a folder with main.py or a component, and returns NAME@DIGEST."""
+        return str(self._send(self._upload_request(path, name))["ref"])
+
+    def run(self, inferlet: Inferlet, /, **args: Any) -> Any:
+        """Returns the inferlet's result, or raises its `TartletError`."""
+        return self._send(self._run_request(self._ref(inferlet), args, stream=False))["result"]
+
+    def launch(self, inferlet: Inferlet, /, **args: Any) -> "Run":
+        """Starts a run, and returns without waiting for its end."""
+        return Run(self, self._events(self._run_request(self._ref(inferlet), args, stream=True)))
+
+    def status(self) -> dict[str, Any]:
+        return dict(self._send(self._request("GET", "status")))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ref(self, inferlet: Inferlet) -> str:
+        if is_path(inferlet):
+            return str(self._send(self._file_request("POST", inferlet))["ref"])
+        return str(inferlet)
+
+    def _send(self, request: httpx.Request) -> Any:
+        with self._reaching():
+            return self._body(self._http.send(request))
+
+    def _events(self, request: httpx.Request) -> Generator[Event, None, None]:
+        with self._reaching(), closing(self._http.send(request, stream=True)) as response:
+            if not response.headers.get("content-type", "").startswith("text/event-stream"):
+                response.read()
+                self._body(response)
+            yield from filter(None, map(parse_event, response.iter_lines()))
+
+
+class Run(BaseRun):
+    """Iterating gives the values that the inferlet emits. Leaving a `with` block ends the run."""
+
+    def __init__(self, client: Client, events: Generator[Event, None, None]) -> None:
+        self._client, self._events = client, events
+        if next(self.events(), None) is None:
+            self._outcome()
+
+    def events(self) -> Iterator[Event]:
+        """The events not yet read, as {"type": ..., "value": ...}."""
+        return map(self._note, self._events)
+
+    def __iter__(self) -> Iterator[Any]:
+        for event in self.events():
+            if event["type"] == "output":
+                yield event["value"]
+        self._outcome()
+
+    def send(self, value: Any) -> None:
+        """Gives the inferlet's `receive` a JSON value."""
+        self._client._send(self._client._json_request(value, "runs", self.id, "input"))
+
+    def close_input(self) -> None:
+        self._client._send(self._client._request("DELETE", "runs", self.id, "input"))
+
+    def result(self) -> Any:
+        """Waits for the end, skipping output that was not read."""
+        for _ in self.events():
+            pass
+        return self._outcome()
+
+    def cancel(self) -> None:
+        """Ends the run; `result` then raises an error of kind `cancelled`."""
+        if not self._ending:
+            self._client._send(self._client._request("DELETE", "runs", self.id))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._events.close()

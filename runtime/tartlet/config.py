@@ -1,0 +1,133 @@
+"""A daemon's settings. Each is a flag, a TARTLET_* variable and a key of the config file."""
+
+import math
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+
+from tartlet import files
+from tartlet.errors import invalid, suggestion
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+T = TypeVar("T")
+
+
+def whole(low: int, high: int = 1 << 31) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not re.fullmatch(r"\s*[0-9]+\s*", str(value)) or not low <= int(value) <= high:
+            bounds = f"{low} or more" if high == 1 << 31 else f"from {low} to {high}"
+            raise ValueError(f"a whole number, {bounds}")
+        return int(value)
+
+    return parse
+
+
+def seconds(value: Any) -> float:
+    try:
+        if 0 < (number := float(str(value))) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise ValueError("a number of seconds above 0")
+
+
+def _matching(pattern: str, expected: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str | Path) or not re.fullmatch(pattern, str(value)):
+            raise ValueError(expected)
+        return str(value)
+
+    return parse
+
+
+def _models(value: Any) -> tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(map(_matching(".+", "a hub name or a folder"), names)))
+
+
+def _setting(default: T, parse: Callable[[Any], T], metavar: str, help: str) -> T:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: tuple[str, ...] = _setting(
+        (DEFAULT_MODEL,), _models, "M", "a name on the Hugging Face hub, or a folder; repeatable"
+    )
+    device: str = _setting(
+        "auto",
+        _matching(r"auto|cpu|cuda(:[0-9]+)?", "auto, cpu, cuda or cuda:N"),
+        "DEVICE",
+        "cpu, cuda or cuda:N; auto takes the GPU if there is one",
+    )
+    dtype: str = _setting(
+        "auto",
+        _matching("auto|float32|float16|bfloat16", "auto, float32, float16 or bfloat16"),
+        "DTYPE",
+        "float32, float16 or bfloat16; auto takes the fastest",
+    )
+    kv_tokens: int | None = _setting(
+        None, whole(16), "N", "the size of the KV pool; by default it follows the free memory"
+    )
+    step_tokens: int | None = _setting(
+        None, whole(1), "N", "the most tokens in one step; by default 512, and 4096 on a GPU"
+    )
+    threads: int | None = _setting(None, whole(1), "N", "CPU threads for the model")
+    workers: int = _setting(
+        min(8, max(1, (os.cpu_count() or 1) // 4)), whole(1, 256), "N", "sandbox processes"
+    )
+    data_dir: str = _setting(
+        platformdirs.user_data_dir("tartlet"), _matching(".+", "a path"), "DIR", "holds the uploads"
+    )
+    guest_memory: int = _setting(256, whole(1, 4096), "MIB", "the memory of one guest")
+    guest_cpu: float = _setting(
+        30.0, seconds, "SECONDS", "how long a guest may compute without a wait"
+    )
+    guest_handles: int = _setting(16384, whole(16), "N", "the resources that one guest may hold")
+    guest_output: int = _setting(64, whole(1), "MIB", "all that one run may emit, print and return")
+    upload_size: int = _setting(64, whole(1, 900), "MIB", "the size of an upload or a request")
+    host: str = _setting(
+        "127.0.0.1", _matching(".+", "an address"), "H", "the address to listen on"
+    )
+    port: int = _setting(8642, whole(0, 65535), "P", "the port to listen on; 0 picks one")
+
+
+SETTINGS = {setting.name: setting for setting in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(given: Mapping[str, Any], config: str | Path | None = None) -> Settings:
+    """What is given wins over the environment, and that over the config file."""
+    sources: dict[str, tuple[Any, str]] = {}
+    if config := config or os.environ.get("TARTLET_CONFIG"):
+        for key, value in _read_config(Path(config).expanduser()).items():
+            sources[key.replace("-", "_")] = value, f"{key} in {config}"
+    for name in SETTINGS:
+        if value := os.environ.get(variable := f"TARTLET_{name.upper()}"):
+            sources[name] = value.split(",") if name == "model" else value, variable
+    sources |= {name: (value, flag(name)) for name, value in given.items() if value is not None}
+    values = {}
+    for name, (value, source) in sources.items():
+        if name not in SETTINGS:
+            raise invalid(f"{source} is not a setting.{suggestion(name, SETTINGS)}")
+        try:
+            values[name] = SETTINGS[name].metadata["parse"](value)
+        except ValueError as expected:
+            raise invalid(f"{source} is {value!r}, but must be {expected}.") from None
+    return Settings(**values)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(files.decode(files.read_bytes(path), str(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise invalid(f"{path} is not valid TOML: {error}.") from None

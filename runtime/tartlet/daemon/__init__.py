@@ -1,0 +1,1 @@
+"""The front door and the supervisor. It runs no guest code."""

@@ -1,0 +1,156 @@
+"""What can be run: uploads, the library, and files that were sent without a name."""
+
+import asyncio
+from base64 import b64encode
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tartlet import files
+from tartlet.config import Settings
+from tartlet.daemon import children
+from tartlet.daemon.uploads import Uploads
+from tartlet.errors import TartletError, invalid, suggestion
+from tartlet.program import Program, check_name, read_program
+from tartlet.sandbox import cache
+
+COMPILE_SECONDS = 300
+KEPT_PROGRAMS, KEPT_BYTES = 1024, 256 << 20
+Payload = dict[str, Any]  # What a worker needs to start a program.
+
+
+@dataclass(frozen=True)
+class Inferlet:
+    name: str
+    digest: str
+    origin: str  # upload, library or unnamed.
+    description: dict[str, Any]
+
+    @property
+    def ref(self) -> str:
+        return f"{'' if self.origin == 'unnamed' else self.name}@{self.digest}"
+
+    def to_json(self) -> dict[str, Any]:
+        names = {"name": self.name, "digest": self.digest, "ref": self.ref, "origin": self.origin}
+        return self.description | names
+
+
+class Catalog:
+    def __init__(
+        self, settings: Settings, describe: Callable[[str, Payload], Awaitable[Any]]
+    ) -> None:
+        """`describe` calls a program's export of that name, for a tenant."""
+        self._limit, self._describe = settings.upload_size << 20, describe
+        self._uploads = Uploads(Path(settings.data_dir).expanduser().absolute())
+        self._library = {
+            path.stem: read_program(path) for path in sorted(files.LIBRARY.glob("*.py"))
+        }
+        self._described: dict[str, Inferlet] = {}  # Of the library.
+        # By tenant and ref, least recently used first. For an unnamed program, the only copy.
+        self._recent: dict[tuple[str, str], tuple[Inferlet, Payload, int]] = {}
+        self._compiling = asyncio.Lock()
+
+    async def add(self, tenant: str, name: str | None, program: Program) -> Inferlet:
+        """Checks a program. With a name it is stored; without, kept in memory for a while."""
+        if name is not None:
+            check_name(name)
+        payload = await self._prepare(program)
+        description = _check_description(await self._describe(tenant, payload))
+        origin = "unnamed" if name is None else "upload"
+        inferlet = Inferlet(name or program.filename, program.digest, origin, description)
+        if name is not None:
+            await asyncio.to_thread(self._uploads.put, tenant, name, program, description)
+        self._remember(tenant, inferlet, payload)
+        return inferlet
+
+    async def find(self, tenant: str, ref: str) -> Inferlet:
+        name, digest = _split(ref)
+        if not name and (tenant, ref) in self._recent:
+            return self._recent[tenant, ref][0]
+        if upload := await asyncio.to_thread(self._uploads.find, tenant, name, digest):
+            return Inferlet(name, upload.digest, "upload", upload.description)
+        if name in self._library and digest in (None, self._library[name].digest):
+            return await self._from_library(tenant, name)
+        uploads = await asyncio.to_thread(self._uploads.latest, tenant)
+        known = {upload.name for upload in uploads} | set(self._library)
+        hint = suggestion(name, known) or " See `tartlet list`."
+        raise TartletError("not-found", f"there is no inferlet {ref!r}.{hint}")
+
+    async def payload(self, tenant: str, inferlet: Inferlet) -> Payload:
+        if (key := (tenant, inferlet.ref)) in self._recent:
+            self._recent[key] = self._recent.pop(key)
+            return self._recent[key][1]
+        if inferlet.origin == "library":
+            program = self._library[inferlet.name]
+        else:
+            where = tenant, inferlet.name, inferlet.digest
+            program = await asyncio.to_thread(self._uploads.program, *where)
+        payload = await self._prepare(program)
+        self._remember(tenant, inferlet, payload)
+        return payload
+
+    async def all(self, tenant: str) -> list[Inferlet]:
+        uploads = await asyncio.to_thread(self._uploads.latest, tenant)
+        own = {u.name: Inferlet(u.name, u.digest, "upload", u.description) for u in uploads}
+        library = [
+            await self._from_library(tenant, name) for name in self._library if name not in own
+        ]
+        return [*own.values(), *library]
+
+    async def remove(self, tenant: str, ref: str) -> None:
+        name, digest = _split(ref)
+        if not await asyncio.to_thread(self._uploads.remove, tenant, name, digest):
+            await self.find(tenant, ref)
+            raise invalid(f"{ref} is not an upload, and only uploads can be removed.")
+
+    async def _from_library(self, tenant: str, name: str) -> Inferlet:
+        if name not in self._described:
+            program = self._library[name]
+            description = await self._describe(tenant, await self._prepare(program))
+            self._described[name] = Inferlet(name, program.digest, "library", description)
+        return self._described[name]
+
+    async def _prepare(self, program: Program) -> Payload:
+        if not program.is_component:
+            return {"sources": await asyncio.to_thread(program.sources, self._limit)}
+        target = cache.component_path(program.digest)
+        async with self._compiling:
+            if not target.exists():
+                job = {"wasm": b64encode(program.body).decode(), "target": str(target)}
+                work = children.run_to_end("tartlet.sandbox.compiler", job, "the compiler")
+                try:
+                    await asyncio.wait_for(work, COMPILE_SECONDS)
+                except TimeoutError:
+                    message = f"the component took more than {COMPILE_SECONDS} seconds to compile."
+                    raise TartletError("limit-exceeded", message) from None
+        return {"component": str(target)}
+
+    def _remember(self, tenant: str, inferlet: Inferlet, payload: Payload) -> None:
+        recent, size = self._recent, sum(map(len, payload.get("sources", {}).values()))
+        recent.pop((tenant, inferlet.ref), None)
+        while recent and (
+            len(recent) >= KEPT_PROGRAMS
+            or size + sum(kept[2] for kept in recent.values()) > KEPT_BYTES
+        ):
+            del recent[next(iter(recent))]
+        recent[tenant, inferlet.ref] = inferlet, payload, size
+
+
+def _split(ref: str) -> tuple[str, str | None]:
+    name, versioned, digest = ref.encode(errors="replace").decode().partition("@")
+    return name, digest if versioned else None
+
+
+def _check_description(given: Any) -> dict[str, Any]:
+    """A component can describe itself with any JSON at all."""
+    if isinstance(given, dict):
+        summary, parameters = given.get("summary", ""), given.get("parameters", {})
+        text = given.get("description", summary)
+        if isinstance(summary, str) and isinstance(text, str) and isinstance(parameters, dict):
+            properties = parameters.get("properties", {})
+            if isinstance(properties, dict) and all(
+                isinstance(p, dict) for p in properties.values()
+            ):
+                return {"summary": summary, "description": text, "parameters": parameters}
+    raise invalid("describe must return an object with a summary and a JSON Schema of parameters.")

@@ -1,0 +1,58 @@
+"""Starts the daemon's child processes. Each has a `Lifeline`, and so ends with the daemon."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from asyncio.subprocess import PIPE, Process
+from typing import Any
+
+from tartlet.errors import TartletError
+
+
+def command(module: str) -> list[str]:
+    # -P: a user's tokenize.py in the current folder must not shadow the standard library's.
+    return [sys.executable, "-P", "-m", module]
+
+
+async def start(module: str, settings: dict[str, Any], pass_fds: tuple[int, ...] = ()) -> Process:
+    # In a session of its own, so that Ctrl-C reaches only the process that knows how to stop.
+    child = await asyncio.create_subprocess_exec(
+        *command(module), stdin=PIPE, stdout=PIPE, pass_fds=pass_fds, start_new_session=True
+    )
+    assert child.stdin
+    child.stdin.write(json.dumps(settings).encode() + b"\n")
+    return child
+
+
+async def report(child: Process, what: str) -> dict[str, Any]:
+    assert child.stdout
+    if not (line := await child.stdout.readline()):
+        status = await child.wait()
+        cause = (
+            "was killed, maybe for lack of memory" if status < 0 else f"ended with status {status}"
+        )
+        raise TartletError("internal", f"{what} {cause}. See the daemon's log.")
+    answer: dict[str, Any] = json.loads(line)
+    if "error" in answer:
+        raise TartletError("invalid-argument", answer["error"])
+    return answer
+
+
+async def stop(child: Process) -> None:
+    assert child.stdin
+    child.stdin.close()
+    try:
+        await asyncio.wait_for(child.wait(), 1.0)
+    except TimeoutError:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        await child.wait()
+
+
+async def run_to_end(module: str, settings: dict[str, Any], what: str) -> None:
+    child = await start(module, settings)
+    try:
+        await report(child, what)
+    finally:
+        await stop(child)

@@ -1,0 +1,117 @@
+"""The daemon's parts, put together: backends, workers, the catalog and the runs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from tartlet.config import Settings
+from tartlet.daemon import children
+from tartlet.daemon.backend import Backend
+from tartlet.daemon.catalog import Catalog, Payload
+from tartlet.daemon.records import Record, Records
+from tartlet.daemon.worker import Worker
+from tartlet.errors import TartletError
+from tartlet.naming import find_model
+from tartlet.sandbox import cache
+
+DESCRIBE_SECONDS = 60
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.catalog, self.records = Catalog(settings, self._describe), Records()
+        self.backends = {name: Backend(name, settings) for name in settings.model}
+        self.workers = [Worker() for _ in range(settings.workers)]
+        self._workers_up = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once guests can be described. The models may still be loading."""
+        tasks = [asyncio.create_task(b.supervise(self._attach)) for b in self.backends.values()]
+        try:
+            try:
+                interpreter = cache.interpreter_path()
+            except OSError as error:
+                message = f"cannot use the cache folder: {error}. Set TARTLET_CACHE_DIR."
+                raise TartletError("internal", message) from None
+            if not interpreter.exists():
+                job = {"target": str(interpreter)}
+                await children.run_to_end("tartlet.sandbox.compiler", job, "the sandbox's build")
+            await asyncio.gather(*(w.start(self.settings, interpreter) for w in self.workers))
+            tasks += [asyncio.create_task(worker.listen()) for worker in self.workers]
+            self._workers_up.set()
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            stops = (worker.stop() for worker in self.workers)
+            await asyncio.gather(*stops, *tasks, return_exceptions=True)
+
+    async def ready(self) -> None:
+        for backend in self.backends.values():
+            await backend.ready()
+
+    async def launch(
+        self,
+        tenant: str,
+        ref: str,
+        args: str,
+        model: str | None,
+        priority: int,
+        timeout: float | None,
+    ) -> Record:
+        """`args` is a JSON object."""
+        inferlet = await self.catalog.find(tenant, ref)
+        payload = await self.catalog.payload(tenant, inferlet)
+        default = find_model(model, list(self.backends))
+        await self.ready()
+        models = sorted(self.backends, key=lambda name: name != default)
+        record = Record(tenant, inferlet.name)
+        self._start(record, payload, ["run", args], models, priority, timeout)
+        self.records.add(record)
+        return record
+
+    @property
+    def healthy(self) -> bool:
+        loaded = all(backend.state == "ready" for backend in self.backends.values())
+        return loaded and any(worker.alive for worker in self.workers)
+
+    async def status(self) -> dict[str, Any]:
+        return {
+            "version": version("tartlet"),
+            "models": await asyncio.gather(*(b.status() for b in self.backends.values())),
+            "workers": [{"pid": w.pid, "runs": len(w.records)} for w in self.workers if w.alive],
+        }
+
+    async def _describe(self, tenant: str, payload: Payload) -> Any:
+        record = Record(tenant)
+        self._start(record, payload, ["describe"], [], 0, DESCRIBE_SECONDS)
+        return await record.result()
+
+    def _start(
+        self,
+        record: Record,
+        payload: Payload,
+        call: list[str],
+        models: list[str],
+        priority: int,
+        timeout: float | None,
+    ) -> None:
+        if not (workers := [worker for worker in self.workers if worker.alive]):
+            raise TartletError("internal", "no sandbox worker is running. See the daemon's log.")
+        order = {"call": call, "models": models, "tenant": record.tenant, "priority": priority}
+        min(workers, key=lambda worker: len(worker.records)).submit(
+            "launch", record, payload | order
+        )
+        if timeout:
+            message = f"the run took longer than its timeout of {timeout:g} seconds."
+            timer = asyncio.get_running_loop().call_later(timeout, record.stop, "timeout", message)
+            record.on_end.append(timer.cancel)
+
+    async def _attach(self, address: str) -> None:
+        await self._workers_up.wait()
+        for record in [w.submit("attach", Record(), address) for w in self.workers if w.alive]:
+            await record.result()

@@ -1,0 +1,107 @@
+"""Runs as the daemon sees them: a log of events that clients read from any point."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from tartlet.errors import TartletError
+
+KEPT_RUNS, KEPT_BYTES = 1000, 256 << 20  # Of runs that have ended, for `logs`.
+NO_USAGE = json.dumps({"computed_tokens": 0, "cached_tokens": 0, "generated_tokens": 0})
+
+
+class Record:
+    def __init__(self, tenant: str = "", inferlet: str = "") -> None:
+        self.id, self.tenant, self.inferlet = secrets.token_hex(6), tenant, inferlet
+        self.started_at = time.time()
+        self.ended_at: float | None = None
+        self.events: list[tuple[str, str]] = []  # A type, and a value in JSON.
+        self.size = 0
+        self.input_closed = False
+        self.tell_worker: Callable[..., None] = lambda *message: None
+        self.ended = asyncio.Event()
+        self.on_end: list[Callable[[], object]] = []
+        self._news = asyncio.Event()
+        self.add("started", json.dumps(self.id))
+
+    def add(self, type: str, value: str) -> None:
+        self.events.append((type, value))
+        self.size += len(value)
+        self._news.set()
+        if type in ("result", "error"):
+            self.ended_at = time.time()
+            self.ended.set()
+            while self.on_end:
+                self.on_end.pop()()
+
+    def fail(self, error: TartletError) -> None:
+        """For a run whose worker can no longer end it."""
+        self.add("usage", NO_USAGE)
+        self.add("error", json.dumps(error.to_json()))
+
+    def stop(self, kind: str, message: str) -> None:
+        if not self.ended_at:
+            self.tell_worker("stop", self.id, kind, message)
+
+    def deliver(self, message: str | None) -> None:
+        """Passes on a message in JSON, or with None the end of input."""
+        if message is not None and (self.ended_at or self.input_closed):
+            raise TartletError("closed", f"run {self.id} takes no more input.")
+        self.input_closed |= message is None
+        self.tell_worker("deliver", self.id, message)
+
+    async def read(
+        self, cursor: int, follow: bool
+    ) -> AsyncIterator[tuple[int, list[tuple[str, str]]]]:
+        """Batches of events, each with the number of its first one."""
+        while True:
+            if batch := self.events[cursor : cursor + 256]:
+                yield cursor, batch
+                cursor += len(batch)
+            elif self.ended_at or not follow:
+                return
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+    async def result(self) -> Any:
+        await self.ended.wait()
+        type, value = self.events[-1]
+        if type == "error":
+            raise TartletError(**json.loads(value))
+        return json.loads(value)
+
+    def summary(self) -> dict[str, Any]:
+        state = {"result": "done", "error": "failed"}.get(self.events[-1][0], "running")
+        times = {"started_at": self.started_at, "ended_at": self.ended_at}
+        return {"id": self.id, "inferlet": self.inferlet, "state": state} | times
+
+
+class Records:
+    def __init__(self) -> None:
+        self._all: dict[str, Record] = {}
+        self._ended: dict[str, Record] = {}
+        self._ended_bytes = 0
+
+    def add(self, record: Record) -> None:
+        self._all[record.id] = record
+        record.on_end.append(lambda: self._retire(record))
+
+    def get(self, tenant: str, id: str) -> Record:
+        if (record := self._all.get(id)) is None or record.tenant != tenant:
+            raise TartletError("not-found", f"there is no run {id!r}. See `tartlet ps --all`.")
+        return record
+
+    def of(self, tenant: str) -> list[Record]:
+        return [record for record in self._all.values() if record.tenant == tenant]
+
+    def _retire(self, record: Record) -> None:
+        self._ended[record.id] = record
+        self._ended_bytes += record.size
+        while len(self._ended) > KEPT_RUNS or self._ended_bytes > KEPT_BYTES:
+            oldest = self._ended.pop(next(iter(self._ended)))
+            self._ended_bytes -= oldest.size
+            del self._all[oldest.id]

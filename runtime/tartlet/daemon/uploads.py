@@ -1,0 +1,97 @@
+"""Uploaded inferlets, in a SQLite file that several daemons can share."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tartlet.errors import TartletError
+from tartlet.program import Program
+
+FORMAT = 1  # The file's user_version.
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS uploads (
+    tenant TEXT NOT NULL,
+    name TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    uploaded_at REAL NOT NULL,
+    filename TEXT NOT NULL,
+    description TEXT NOT NULL,
+    body BLOB NOT NULL,
+    PRIMARY KEY (tenant, name, digest)
+)
+"""
+
+
+class Upload(NamedTuple):
+    name: str
+    digest: str
+    description: dict[str, Any]
+
+
+class Uploads:
+    """Every version of a name is kept; the one uploaded last has the highest rowid."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._path = data_dir / "uploads.sqlite"
+        with self._transaction() as database:
+            (found,) = database.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise TartletError(
+                    "damaged",
+                    f"{self._path} has format {found}, and this Tartlet reads up to {FORMAT}. "
+                    "Upgrade Tartlet, or use another --data-dir.",
+                )
+            if found == 0:
+                database.execute(_SCHEMA)
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def put(self, tenant: str, name: str, program: Program, description: dict[str, Any]) -> None:
+        row = tenant, name, program.digest, time.time(), program.filename, json.dumps(description)
+        with self._transaction() as database:
+            database.execute("REPLACE INTO uploads VALUES (?,?,?,?,?,?,?)", (*row, program.body))
+
+    def find(self, tenant: str, name: str, digest: str | None) -> Upload | None:
+        found = self._select(
+            "name = ? AND digest = coalesce(?, digest) ORDER BY rowid DESC LIMIT 1",
+            tenant,
+            name,
+            digest,
+        )
+        return found[0] if found else None
+
+    def latest(self, tenant: str) -> list[Upload]:
+        newest = "SELECT max(rowid) FROM uploads GROUP BY tenant, name"
+        return self._select(f"rowid IN ({newest}) ORDER BY name", tenant)
+
+    def program(self, tenant: str, name: str, digest: str) -> Program:
+        query = "SELECT filename, body FROM uploads WHERE tenant = ? AND name = ? AND digest = ?"
+        with self._transaction() as database:
+            row = database.execute(query, (tenant, name, digest)).fetchone()
+        if row is None:
+            raise TartletError("not-found", f"{name} has just been removed.")
+        return Program(*row)
+
+    def remove(self, tenant: str, name: str, digest: str | None) -> bool:
+        query = "DELETE FROM uploads WHERE tenant = ? AND name = ? AND digest = coalesce(?, digest)"
+        with self._transaction() as database:
+            return database.execute(query, (tenant, name, digest)).rowcount > 0
+
+    def _select(self, condition: str, *parameters: Any) -> list[Upload]:
+        query = f"SELECT name, digest, description FROM uploads WHERE tenant = ? AND {condition}"
+        with self._transaction() as database:
+            rows = database.execute(query, parameters).fetchall()
+        return [Upload(name, digest, json.loads(text)) for name, digest, text in rows]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
+                yield database
+        except (OSError, sqlite3.Error) as error:
+            message = f"cannot use {self._path}: {error}. Check the disk, or set --data-dir."
+            raise TartletError("internal", message) from None

@@ -1,0 +1,57 @@
+"""Where Tartlet's own files are, and how users' text is read."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from tartlet.errors import invalid
+
+_PACKAGE = Path(__file__).parent
+_INSTALLED = (_PACKAGE / "_data").is_dir()  # Otherwise this is a checkout.
+WIT = _PACKAGE / "_data/wit" if _INSTALLED else _PACKAGE.parents[1] / "wit"
+LIBRARY = _PACKAGE / "_data/library" if _INSTALLED else _PACKAGE.parents[1] / "inferlets/library"
+
+
+def cache_dir() -> Path:
+    """Compiled code. It can be deleted whenever no daemon runs."""
+    path = Path(os.environ.get("TARTLET_CACHE_DIR") or platformdirs.user_cache_dir("tartlet"))
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path.absolute()
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read {path}: {error.strerror}.") from None
+
+
+def decode(data: bytes, name: str, encoding: str = "utf-8-sig") -> str:
+    """Text as editors and shells save it: with any byte-order mark, and any line ending."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise invalid(f"{name}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_json(text: str | bytes, name: str) -> Any:
+    """Strict JSON: what is accepted here, any client can read."""
+
+    def finite(number: str) -> float:
+        if (value := float(number)) - value != 0:
+            raise ValueError(f"{number} is not a finite number")
+        return value
+
+    try:
+        return json.loads(text, parse_constant=finite, parse_float=finite)
+    except ValueError as error:
+        raise invalid(f"{name} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise invalid(f"{name} is nested too deeply.") from None

@@ -1,0 +1,97 @@
+"""A worker's connection to one backend, and what it knows of that model."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from tartlet.errors import TartletError
+from tartlet.text.chat import ChatEncoder
+from tartlet.text.codec import Codec
+from tartlet.text.template import ChatTemplate
+from tartlet_backend.protocol import GRPC_OPTIONS, backend_pb2_grpc
+from tartlet_backend.protocol import backend_pb2 as pb
+
+
+class Link:
+    """Commands gather in one frame until `flush`. `request_flush` asks the owner for one."""
+
+    def __init__(self, info: pb.ModelInfo, request_flush: Callable[[], None]) -> None:
+        self.info, self.name = info, info.name
+        self.bos = info.bos_token if info.HasField("bos_token") else None
+        self.codec = Codec(info.tokenizer_json, info.vocab_size)
+        self.template = ChatTemplate(info.name, info.chat_templates, info.special_tokens)
+        self.chat = ChatEncoder(self.codec, self.template, self.bos)
+        self.ids = itertools.count(1)
+        self.listeners: dict[int, Callable[[pb.Progress], None]] = {}
+        self.lost: TartletError | None = None
+        self._request_flush = request_flush
+        self._frame = pb.Commands()
+        self._frames: asyncio.Queue[pb.Commands] = asyncio.Queue()
+        self._usage: dict[int, asyncio.Future[pb.Usage]] = {}
+        self._received = self._settled = 0
+        self._awaited = False
+        self._reader: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def connect(cls, address: str, request_flush: Callable[[], None]) -> "Link":
+        channel = grpc.aio.insecure_channel(address, GRPC_OPTIONS)
+        info = await backend_pb2_grpc.BackendStub(channel).Describe(pb.Empty())
+        link = await asyncio.to_thread(cls, info, request_flush)
+        link._reader = asyncio.create_task(link._read(channel))
+        return link
+
+    def send(self, **command: Any) -> None:
+        if not self.lost:
+            self._frame.commands.add(**command)
+            self._request_flush()
+
+    def flush(self, settled: bool) -> None:
+        """`settled`: the guests have reacted to all results so far, so the backend needn't wait."""
+        if self._frame.commands or (settled and self._awaited):
+            if settled:
+                self._settled, self._awaited = self._received, False
+            self._frame.settled = self._settled
+            self._frames.put_nowait(self._frame)
+            self._frame = pb.Commands()
+
+    async def close_run(self, run: int) -> pb.Usage:
+        """Returns once the backend has released the run's pages."""
+        if self.lost:
+            return pb.Usage()
+        self._usage[run] = asyncio.get_running_loop().create_future()
+        self.send(close_run=run)
+        return await self._usage[run]
+
+    async def _outgoing(self) -> AsyncIterator[pb.Commands]:
+        while True:
+            yield await self._frames.get()
+
+    async def _read(self, channel: grpc.aio.Channel) -> None:
+        try:
+            async for results in backend_pb2_grpc.BackendStub(channel).Connect(self._outgoing()):
+                self._dispatch(results)
+        except grpc.RpcError:
+            pass
+        finally:
+            message = f"the backend of {self.name} has stopped. See the daemon's log."
+            self.lost = TartletError("backend-lost", message)
+            error = pb.Error(kind=self.lost.kind, message=message)
+            failures = [pb.Progress(id=id, done=True, error=error) for id in self.listeners]
+            usage = [pb.Usage(run=run) for run in self._usage]
+            self._dispatch(pb.Results(progress=failures, usage=usage))
+            await channel.close()
+
+    def _dispatch(self, results: pb.Results) -> None:
+        self._received += 1
+        for progress in results.progress:
+            self._awaited |= progress.done
+            if listener := self.listeners.get(progress.id):
+                listener(progress)
+        for usage in results.usage:
+            if not (future := self._usage.pop(usage.run)).cancelled():
+                future.set_result(usage)
+        if self._awaited:
+            self._request_flush()

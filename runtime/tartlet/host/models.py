@@ -1,0 +1,84 @@
+"""The `models` interface."""
+
+from asyncio import Future
+from typing import Any, NamedTuple
+
+from tartlet.errors import TartletError, invalid
+from tartlet.files import parse_json
+from tartlet.host.link import Link
+from tartlet.host.run import Resource, Run, may_block
+from tartlet.naming import find_model
+
+
+class Splice(NamedTuple):
+    keep: int
+    append: list[int]
+
+
+def names(run: Run) -> list[str]:
+    return list(run.links)
+
+
+class Model(Resource):
+    def __init__(self, run: Run, link: Link) -> None:
+        super().__init__(run)
+        self.link = link
+
+    @staticmethod
+    def open(run: Run, name: str | None) -> "Model":
+        if not run.links:
+            raise TartletError(
+                "not-found", "no model is served while an inferlet loads. Open it inside main."
+            )
+        return Model(run, run.links[find_model(name, list(run.links))])
+
+    def name(self) -> str:
+        return self.link.name
+
+    def vocab_size(self) -> int:
+        return self.link.info.vocab_size
+
+    def context_length(self) -> int:
+        return self.link.info.context_length
+
+    def page_size(self) -> int:
+        return self.link.info.page_size
+
+    def stop_tokens(self) -> list[int]:
+        return list(self.link.info.stop_tokens)
+
+    def bos_token(self) -> int | None:
+        return self.link.bos
+
+    @may_block
+    def render(self, messages: str, variables: str) -> str | Future[str]:
+        def work() -> str:
+            return self.link.template.render(*_conversation(messages, variables))
+
+        return self.run.offload(len(messages) + len(variables), work)
+
+    @may_block
+    def render_tokens(
+        self, messages: str, variables: str, previous: list[int]
+    ) -> Splice | Future[Splice]:
+        def work() -> Splice:
+            self.link.codec.check(previous)
+            try:
+                tokens = self.link.chat.encode(*_conversation(messages, variables))
+            except RecursionError:
+                raise invalid("the messages are nested too deeply.") from None
+            keep, covered = self.link.chat.splice(previous, tokens)
+            return Splice(keep, tokens[covered:])
+
+        return self.run.offload(len(messages) + len(variables), work)
+
+
+def _conversation(messages: str, variables: str) -> tuple[list[Any], dict[str, Any]]:
+    turns, values = parse_json(messages, "messages"), parse_json(variables, "variables")
+    if not isinstance(turns, list) or not all(isinstance(t, dict) and "role" in t for t in turns):
+        raise invalid(
+            'messages must be a list of objects, such as {"role": "user", "content": "Hi"}.'
+        )
+    if not isinstance(values, dict):
+        raise invalid("the template's variables must be an object.")
+    return turns, values

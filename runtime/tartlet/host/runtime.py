@@ -1,0 +1,100 @@
+"""The `runtime` interface."""
+
+import asyncio
+import json
+import math
+
+from tartlet.errors import TartletError
+from tartlet.files import parse_json
+from tartlet.host.run import Resource, Run, may_block
+
+
+class Error:
+    def __init__(self, error: TartletError) -> None:
+        self._kind, self._message = error.kind, error.message
+
+    def kind(self) -> str:
+        return self._kind
+
+    def message(self) -> str:
+        return self._message
+
+
+class Pending(Resource):
+    """Waits for a message. The message stays in the run's queue until it is taken."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._ticket = next(run.tickets)
+        self._answer: str | None = None
+        run.receivers.append(self._ticket)
+
+    def ticket(self) -> int:
+        return self._ticket
+
+    def take(self) -> str | None:
+        run = self.run
+        if self._ticket in run.receivers:
+            if (place := run.receivers.index(self._ticket)) < len(run.messages):
+                self._answer = run.messages[place]
+                del run.messages[place]
+            elif not run.input_closed:
+                raise TartletError("busy", "no message has arrived yet. Wait for the ticket.")
+            del run.receivers[place]
+        return self._answer
+
+    def drop(self) -> None:
+        super().drop()
+        self.run.ready.pop(self._ticket, None)
+        if self._ticket in self.run.receivers:
+            self.run.receivers.remove(self._ticket)
+            self.run.wake_receivers()
+
+
+@may_block
+def wait(run: Run, timeout: float | None) -> list[int] | asyncio.Future[list[int]]:
+    def take_ready() -> list[int]:
+        ready, run.ready = run.ready, {}
+        return list(ready)
+
+    polling = timeout is not None and not timeout > 0  # NaN too.
+    if run.ready or not polling:
+        run.busy_seconds = 0.0
+    if run.ready or polling:
+        return take_ready()
+
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[list[int]] = loop.create_future()
+
+    def answer() -> None:
+        if not future.done():
+            future.set_result(take_ready())
+
+    def wake() -> None:
+        run.on_ready = None
+        loop.call_soon(answer)  # After the rest of the backend's frame, which may ready more.
+
+    run.on_ready = wake
+    if timeout is not None and timeout < math.inf:
+        timer = loop.call_later(timeout, answer)
+        future.add_done_callback(lambda _: timer.cancel())
+    return future
+
+
+def emit(run: Run, text: str) -> None:
+    value = json.dumps(parse_json(text, "what was emitted"))
+    run.charge_output(value)
+    run.report("output", value)
+
+
+def receive(run: Run) -> Pending:
+    pending = Pending(run)
+    if len(run.messages) < len(run.receivers) and not run.input_closed:
+        try:
+            run.charge_output("null")
+        except TartletError:
+            pending.drop()
+            raise
+        run.report("receiving", "null")
+    run.wake_receivers()
+    return pending

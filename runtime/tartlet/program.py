@@ -1,0 +1,102 @@
+"""An inferlet as bytes: Python source, a zip of Python files, or a WebAssembly component."""
+
+import hashlib
+import io
+import os
+import re
+import tokenize
+import zipfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tartlet import files
+from tartlet.errors import TartletError, invalid
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Program:
+    filename: str  # Of Python source, for tracebacks.
+    body: bytes
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.body).hexdigest()[:32]
+
+    @property
+    def is_component(self) -> bool:
+        return self.body.startswith(b"\0asm")
+
+    def sources(self, limit: int) -> dict[str, str]:
+        """The Python files by path, the entry first. `limit` is on their bytes, unpacked."""
+        if not self.body.startswith(b"PK\3\4"):
+            if self.filename.endswith(".wasm"):
+                raise invalid(f"{self.filename} is not a WebAssembly component.")
+            return {self.filename: _decode_source(self.body, self.filename)}
+        try:
+            with zipfile.ZipFile(io.BytesIO(self.body)) as archive:
+                members = [m for m in archive.infolist() if m.filename.endswith(".py")]
+                if sum(member.file_size for member in members) > limit:
+                    message = f"its files hold more than {limit >> 20} MiB (--upload-size)."
+                    raise TartletError("limit-exceeded", message)
+                bodies = {m.filename: archive.open(m).read(m.file_size) for m in members}
+        except TartletError:
+            raise
+        except Exception as error:  # Each compression method has errors of its own.
+            raise invalid(f"the zip file can't be read: {error}.") from None
+        if "main.py" not in bodies:
+            raise invalid("the zip file has no main.py at its top level.")
+        return {path: _decode_source(bodies[path], path) for path in ["main.py", *bodies]}
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name) or name.endswith((".py", ".wasm")):
+        raise invalid(
+            f"{name!r} can't name an inferlet. Use up to 64 letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit, and not ending in .py or .wasm."
+        )
+    return name
+
+
+def default_name(path: Path) -> str:
+    name = path.resolve().name if path.is_dir() else path.stem
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:64] or "inferlet"
+
+
+def is_path(inferlet: str | os.PathLike[str]) -> bool:
+    """Whether this means a file or a folder, rather than an upload or a library inferlet."""
+    if not isinstance(inferlet, str) or inferlet.endswith((".py", ".wasm")) or "/" in inferlet:
+        return True
+    return os.path.isfile(os.path.join(inferlet, "main.py"))
+
+
+def read_program(path: Path) -> Program:
+    path = path.expanduser()
+    if not path.is_dir():
+        return Program(path.name, files.read_bytes(path))
+    if not (path / "main.py").is_file():
+        raise invalid(f"the folder {path} has no main.py.")
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for folder, children, names in os.walk(path):
+            children[:] = sorted(c for c in children if _holds_sources(Path(folder, c)))
+            for file in (Path(folder, name) for name in sorted(names)):
+                if file.suffix == ".py" and not file.name.startswith("."):
+                    # With no time stamp, the same files always have the same digest.
+                    member = zipfile.ZipInfo(file.relative_to(path).as_posix())
+                    archive.writestr(member, files.read_bytes(file))
+    return Program("main.py", packed.getvalue())
+
+
+def _holds_sources(folder: Path) -> bool:
+    return folder.name.isidentifier() and not (folder / "pyvenv.cfg").exists()
+
+
+def _decode_source(data: bytes, name: str) -> str:
+    try:
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        return files.decode(data, name, encoding)
+    except (SyntaxError, LookupError):
+        return files.decode(data, name)

@@ -1,0 +1,1 @@
+"""Runs guests: WebAssembly components on fibers, in worker processes."""

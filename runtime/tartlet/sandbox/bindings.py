@@ -1,0 +1,34 @@
+"""Finds the Python function behind each function that a guest can import."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NoReturn
+
+from tartlet.errors import TartletError
+from tartlet.sandbox import wasi
+
+PACKAGE = "tartlet:inferlet/"
+
+
+def find(interface: str, function: str) -> Callable[..., Any]:
+    """The result takes the calling run, then the function's arguments."""
+    if not interface.startswith(PACKAGE):
+
+        def absent(*_: object) -> NoReturn:
+            raise TartletError("denied", f"the sandbox has no {function} in {interface}.")
+
+        return wasi.FUNCTIONS.get(interface, {}).get(function, absent)
+
+    # `[method]sequence.set-top` in `kv` is `tartlet.host.kv.Sequence.set_top`.
+    module = import_module(f"tartlet.host.{interface.removeprefix(PACKAGE)}")
+    resource, _, name = function.rpartition("]")[2].rpartition(".")
+    home = getattr(module, resource.title().replace("-", "")) if resource else module
+    handler: Callable[..., Any] = getattr(home, name.replace("-", "_"))
+    if not function.startswith("[method]"):
+        return handler
+
+    def method(run: object, *arguments: object) -> Any:
+        return handler(*arguments)
+
+    vars(method).update(vars(handler))
+    return method

@@ -1,0 +1,91 @@
+"""A short-lived process that compiles a component into the cache: the interpreter, or an upload."""
+
+import base64
+import contextlib
+import os
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from filelock import FileLock
+
+from tartlet import files
+from tartlet.errors import TartletError
+from tartlet.sandbox import cache
+from tartlet.sandbox.wasm.engine import compile_component, surface_of
+from tartlet.sandbox.wasm.shapes import check_inferlet
+from tartlet_backend.protocol.lifeline import Lifeline
+
+MEMORY_LIMIT = 4 << 30
+
+
+def build_interpreter(target: Path) -> None:
+    with FileLock(target.with_name("build.lock")):
+        if target.exists():  # Another first run was quicker.
+            return
+        started = time.monotonic()
+        print("building the Python sandbox (once): 1/2 packing the interpreter", file=sys.stderr)
+        scratch = target.with_name("build")
+        shutil.rmtree(scratch, ignore_errors=True)
+        wasm = _componentize(scratch)
+        shutil.rmtree(scratch)
+        print("building the Python sandbox (once): 2/2 compiling it", file=sys.stderr)
+        _publish(compile_component(wasm)[0], target)
+        print(f"built the Python sandbox in {time.monotonic() - started:.0f} s", file=sys.stderr)
+
+
+def compile_upload(wasm: bytes, target: Path) -> None:
+    with contextlib.suppress(ValueError):  # Not every system has this limit.
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+    native, surface = compile_component(wasm)
+    check_inferlet(surface, surface_of(cache.interpreter_path()))
+    _publish(native, target)
+
+
+def _componentize(scratch: Path) -> bytes:
+    import componentize_py  # type: ignore[import-untyped]
+
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(cache.INTERPRETER, scratch / "app", ignore=ignore)
+    shutil.copytree(cache.sdk_folder(), scratch / "app/tartlet_sdk", ignore=ignore)
+    shutil.copytree(files.WIT, scratch / "wit/deps/inferlet")
+    shutil.copy(cache.INTERPRETER / "interpreter.wit", scratch / "wit")
+    # The tool adds the packages of the environment that it finds. Let it find an empty one.
+    (scratch / "empty/lib/site-packages").mkdir(parents=True)
+    os.environ["VIRTUAL_ENV"] = str(scratch / "empty")
+    os.chdir(scratch)
+    sys.argv = ["componentize-py", "-q", "-d", "wit", "componentize", "-p", "app", "entry"]
+    componentize_py.script()
+    os.chdir("/")
+    return (scratch / "index.wasm").read_bytes()
+
+
+def _publish(native: bytes, target: Path) -> None:
+    # Renamed into place, whole: running workers have these files mapped.
+    with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as file:
+        file.write(native)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, target)
+
+
+def main() -> None:
+    lifeline = Lifeline()
+    job = lifeline.settings
+    try:
+        if "wasm" in job:
+            compile_upload(base64.b64decode(job["wasm"]), Path(job["target"]))
+        else:
+            build_interpreter(Path(job["target"]))
+    except TartletError as error:
+        return lifeline.report(error=error.message)
+    except OSError as error:
+        return lifeline.report(error=f"cannot write compiled code: {error}. Set TARTLET_CACHE_DIR.")
+    lifeline.report()
+
+
+if __name__ == "__main__":
+    main()

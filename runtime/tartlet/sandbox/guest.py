@@ -1,0 +1,90 @@
+"""One guest from its instantiation to its end, within its limits."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from tartlet.errors import TartletError
+from tartlet.files import parse_json
+from tartlet.host.run import Run
+from tartlet.sandbox.turns import Turns
+from tartlet.sandbox.wasm.fiber import Fiber
+from tartlet.sandbox.wasm.linker import Imports
+from tartlet.sandbox.wasm.values import Err
+
+HALF_LIFE_SECONDS = 0.1  # Of the CPU time that decides whose turn it is.
+MAX_FAILURE_TEXT = 1 << 16
+
+
+class Guest:
+    def __init__(self, imports: Imports, turns: Turns, run: Run) -> None:
+        self._imports, self._turns, self._run = imports, turns, run
+        settings = run.settings
+        self._fiber = Fiber(imports, run, settings.guest_memory << 20, settings.guest_handles)
+        self._done: asyncio.Future[None] = asyncio.Future()
+        self._stopped: TartletError | None = None
+        self._cpu, self._cpu_at = 0.0, time.monotonic()
+
+    @property
+    def recent_cpu(self) -> float:
+        return float(self._cpu * 0.5 ** ((time.monotonic() - self._cpu_at) / HALF_LIFE_SECONDS))
+
+    async def execute(self, program: Any, export: str, *arguments: str) -> str:
+        """Returns an export's JSON. `program` is a component, or Python files by path."""
+        fiber = self._fiber
+        if isinstance(program, dict):
+            await self._finish(fiber.instantiate, self._imports.interpreter)
+            memory = self._run.settings.guest_memory
+            await self._finish(fiber.call, "load", list(program), list(program.values()), memory)
+        else:
+            await self._finish(fiber.instantiate, program)
+        await self._finish(fiber.call, export, *arguments)
+        if isinstance(result := fiber.result(), Err):
+            failure = result.value
+            kind, message = failure["kind"][:64], failure["message"][:MAX_FAILURE_TEXT]
+            raise TartletError(kind, message, failure["traceback"][-MAX_FAILURE_TEXT:])
+        self._run.charge_output(result)
+        return json.dumps(parse_json(result, "the inferlet's result"))
+
+    def stop(self, error: TartletError) -> None:
+        """Makes `execute` raise, whether the guest computes, sleeps or waits."""
+        self._stopped = self._stopped or error
+        if not self._done.done():
+            self._done.set_result(None)
+
+    def close(self) -> None:
+        self._fiber.close()
+
+    def take_turn(self) -> bool:
+        if self._done.done():
+            return False
+        fiber, run, started = self._fiber, self._run, time.thread_time()
+        try:
+            if fiber.resume():
+                self._done.set_result(None)
+        except TartletError as error:
+            self.stop(error)
+        except Exception as error:
+            self.stop(TartletError("internal", f"the host failed: {error!r}"))
+        spent = time.thread_time() - started
+        self._cpu, self._cpu_at = self.recent_cpu + spent, time.monotonic()
+        run.busy_seconds += spent
+        if self._done.done():
+            return False
+        if run.busy_seconds > (limit := run.settings.guest_cpu):
+            message = f"the guest computed for {limit:g} seconds without a wait (--guest-cpu)."
+            self.stop(TartletError("limit-exceeded", message))
+            return False
+        if fiber.blocked_on:
+            fiber.blocked_on.add_done_callback(lambda _: self._turns.wake(self))
+        return not fiber.blocked_on
+
+    async def _finish(self, begin: Any, *arguments: Any) -> None:
+        if not self._stopped:
+            begin(*arguments)
+            self._done = asyncio.Future()
+            self._turns.wake(self)
+            await self._done
+        if self._stopped:
+            raise self._stopped

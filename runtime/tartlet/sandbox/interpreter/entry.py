@@ -1,0 +1,72 @@
+"""The exports of the interpreter component. This file runs inside the sandbox.
+
+Its top level runs once, when the component is built, and every guest starts from that snapshot.
+"""
+
+import gc
+import io
+import json
+import os
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import preloaded  # type: ignore[import-not-found]
+import wit_world
+from componentize_py_types import Err
+from wit_world.imports.runtime import Failure
+
+from tartlet_sdk import _arguments, _check, _loop
+from tartlet_sdk._program import Program
+
+preloaded.load()
+# The stock streams have no buffer, and drop what a single write doesn't take.
+sys.stdout = sys.stderr = io.TextIOWrapper(
+    io.BufferedWriter(io.FileIO(1, "w")), "utf-8", "backslashreplace", line_buffering=True
+)
+
+
+class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
+    # Each call of an export gets a new instance of this class.
+    program: Program
+    memory_mib: int
+
+    def load(self, paths: list[str], sources: list[str], memory_mib: int) -> None:
+        random.seed(int.from_bytes(os.urandom(16)))  # The snapshot holds one state for all.
+        WitWorld.program = Program(dict(zip(paths, sources, strict=True)))
+        WitWorld.memory_mib = memory_mib
+
+    def run(self, args: str) -> str:
+        def call() -> Any:
+            main = self.program.load()
+            return _loop.run(main(**_arguments.bind(main, json.loads(args))))
+
+        return self._answer(call)
+
+    def describe(self) -> str:
+        return self._answer(lambda: _arguments.describe(self.program.load()))
+
+    def _answer(self, work: Callable[[], Any]) -> str:
+        reserve = bytes(1 << 18)  # Room to report a MemoryError in.
+        try:
+            return _check.json_text(work(), "the result of main")
+        except BaseException as error:
+            del reserve
+            kind, message, traceback = self.program.explain(error)
+            if isinstance(error, MemoryError):
+                kind = "limit-exceeded"
+                message = (
+                    f"the guest ran out of its {self.memory_mib} MiB of memory (--guest-memory)."
+                )
+            texts = (
+                text.encode("utf-8", "backslashreplace").decode() for text in (message, traceback)
+            )
+            raise Err(Failure(kind, *texts)) from None
+        finally:
+            sys.stdout.flush()
+
+
+preloaded.warm_up()
+gc.collect()
+gc.freeze()  # A collection would write to, and so copy, the snapshot's shared pages.

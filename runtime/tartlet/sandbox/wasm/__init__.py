@@ -1,0 +1,1 @@
+"""All that touches Wasmtime and its C API."""

@@ -1,0 +1,33 @@
+"""Wasmtime's engine, configured alike wherever code is compiled or run."""
+
+from pathlib import Path
+
+from wasmtime import Config, Engine, WasmtimeError
+from wasmtime.component import Component
+
+from tartlet.errors import invalid
+from tartlet.sandbox.wasm import capi
+from tartlet.sandbox.wasm.shapes import Surface, read_surface
+
+
+def new_engine() -> Engine:
+    config = Config()
+    config.epoch_interruption = True
+    config.max_wasm_stack = 2 << 20
+    capi.set_fiber_stack(config.ptr(), 4 << 20)  # Host functions run on what the guest leaves.
+    return Engine(config)
+
+
+def compile_component(wasm: bytes) -> tuple[bytes, Surface]:
+    engine = new_engine()
+    try:
+        component = Component(engine, wasm)
+    except WasmtimeError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise invalid(f"this is not a valid WebAssembly component: {cause}") from None
+    return bytes(component.serialize()), read_surface(engine, component)
+
+
+def surface_of(native: Path) -> Surface:
+    engine = new_engine()
+    return read_surface(engine, Component.deserialize_file(engine, str(native)))

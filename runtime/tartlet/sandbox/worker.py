@@ -1,0 +1,106 @@
+"""A worker process: runs the guests that the daemon sends it, all in one thread."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import socket
+from collections.abc import Coroutine
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from tartlet.channel import Channel
+from tartlet.config import Settings
+from tartlet.errors import TartletError
+from tartlet.host.link import Link
+from tartlet.host.run import Run
+from tartlet.host.runtime import Error
+from tartlet.sandbox import bindings
+from tartlet.sandbox.guest import Guest
+from tartlet.sandbox.turns import Turns
+from tartlet.sandbox.wasm.linker import Imports
+from tartlet_backend.protocol.lifeline import Lifeline
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    """Each public method is a message from the daemon. Events go back as (run, type, JSON)."""
+
+    def __init__(self, settings: Settings, imports: Imports, channel: Channel) -> None:
+        self._settings, self._imports, self._channel = settings, imports, channel
+        self._turns = Turns(imports.engine.increment_epoch, self._flush)
+        self._load = lru_cache(maxsize=32)(imports.load)
+        self._links: dict[str, Link] = {}
+        self._guests: dict[str, tuple[Guest, Run]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def attach(self, id: str, address: str) -> None:
+        self._spawn(self._attach(id, address))
+
+    def launch(self, id: str, order: dict[str, Any]) -> None:
+        links = {name: self._links[name] for name in order["models"]}
+        report = partial(self._channel.send, id)
+        run = Run(self._settings, links, report, order["tenant"], order["priority"])
+        guest = Guest(self._imports, self._turns, run)
+        self._guests[id] = guest, run
+        self._spawn(self._execute(id, guest, run, order))
+
+    def deliver(self, id: str, message: str | None) -> None:
+        if id in self._guests:
+            self._guests[id][1].deliver(message)
+
+    def stop(self, id: str, kind: str, message: str) -> None:
+        if id in self._guests:
+            self._guests[id][0].stop(TartletError(kind, message))
+
+    async def _attach(self, id: str, address: str) -> None:
+        try:
+            link = await Link.connect(address, self._turns.request_round)
+            self._links[link.name] = link
+            gc.freeze()
+            self._channel.send(id, "result", "null")
+        except Exception as error:
+            failure = TartletError("internal", f"a worker cannot use the model: {error}")
+            self._channel.send(id, "error", json.dumps(failure.to_json()))
+
+    async def _execute(self, id: str, guest: Guest, run: Run, order: dict[str, Any]) -> None:
+        try:
+            program = order.get("sources") or self._load(Path(order["component"]))
+            outcome = "result", await guest.execute(program, *order["call"])
+        except Exception as error:
+            if not isinstance(error, TartletError):
+                log.exception("run %s failed in the host", id)
+                error = TartletError("internal", f"the host failed: {error}")
+            outcome = "error", json.dumps(error.to_json())
+        del self._guests[id]
+        run.report("usage", json.dumps(await run.close()))
+        run.report(*outcome)
+        await asyncio.sleep(0)  # The result leaves first: unmapping the guest takes a moment.
+        guest.close()
+
+    def _flush(self, settled: bool) -> None:
+        for link in self._links.values():
+            link.flush(settled)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+
+async def serve(lifeline: Lifeline) -> None:
+    given = lifeline.settings
+    imports = Imports(Path(given["interpreter"]), bindings.find, Error)
+    channel = await Channel.over(socket.socket(fileno=given["socket"]))
+    worker = Worker(Settings(**given["settings"]), imports, channel)
+    lifeline.report()
+    async for method, *arguments in channel:
+        getattr(worker, method)(*arguments)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="worker: %(message)s")
+    asyncio.run(serve(Lifeline()))

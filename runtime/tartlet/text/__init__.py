@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and stop strings: the text work that the host does for guests."""

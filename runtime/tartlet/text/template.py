@@ -1,0 +1,65 @@
+"""Renders chat templates in Jinja's sandbox, in the dialect that transformers defines."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tartlet.errors import invalid
+
+
+class ChatTemplate:
+    def __init__(self, model: str, sources: Mapping[str, str], tokens: Mapping[str, str]) -> None:
+        self._model, self._sources, self._tokens = model, dict(sources), dict(tokens)
+        self._environment = ImmutableSandboxedEnvironment(
+            loader=jinja2.DictLoader(self._sources),
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+        )
+        self._environment.filters["tojson"] = _to_json
+        self._environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+
+    def render(self, messages: list[Any], variables: dict[str, Any]) -> str:
+        name = "tool_use" if variables.get("tools") and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise invalid(
+                f"{self._model} has no chat template, so it takes no messages. "
+                "Append raw text, or use an instruct model."
+            )
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
+        try:
+            template = self._environment.get_template(name)
+            text = template.render(self._tokens | defaults | variables | {"messages": messages})
+            text.encode()  # JSON can smuggle in half a surrogate pair.
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise invalid(f"the chat template of {self._model} refuses this: {error}") from None
+        return text
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
