@@ -31,7 +31,9 @@ def theirs(model, batch: list[list[int]]) -> None:
 
 def check(reference, batch: list[list[int]], outputs: list[list[int]]) -> None:
     """Each of our tokens is the reference's choice, or within rounding of it."""
-    ids = torch.tensor([p + o for p, o in zip(batch, outputs, strict=True)], device=reference.device)
+    ids = torch.tensor(
+        [p + o for p, o in zip(batch, outputs, strict=True)], device=reference.device
+    )
     with torch.inference_mode():
         logits = reference(ids).logits[:, PROMPT - 1 : -1]
     gap = logits.amax(-1) - logits.gather(2, ids[:, PROMPT:, None])[..., 0]
@@ -42,7 +44,7 @@ def check(reference, batch: list[list[int]], outputs: list[list[int]]) -> None:
 def launch_ms(client: tartlet.Client) -> float:
     ref, times = client.upload(INFERLETS / "launch.py"), []
     for _ in range(51):
-        time.sleep(0.05)
+        time.sleep(0.1)
         sent = time.time()
         times.append(client.run(ref, prompt="Hello") - sent)
     return statistics.median(times) * 1e3
@@ -59,7 +61,9 @@ def main() -> None:
     options, rows = parse_options(__doc__), []
     device = "cuda" if torch.cuda.is_available() else "cpu"
     peers = {
-        f"transformers {name}": AutoModelForCausalLM.from_pretrained(options.model, dtype=name).to(device)
+        f"transformers {name}": AutoModelForCausalLM.from_pretrained(options.model, dtype=name).to(
+            device
+        )
         for name in ("float32", "bfloat16")
     }
     reference = peers["transformers float32"]
@@ -80,7 +84,11 @@ def main() -> None:
         rows.append({"what": "ms from request to first pass", "median": launch_ms(client)})
         size = getattr(torch, client.status()["models"][0]["dtype"]).itemsize
         weights, resident = reference.num_parameters() * size / 1e6, memory_mb(client)
-        memory = {"resident": resident, "weights": weights, "rest, pool included": resident - weights}
+        memory = {
+            "resident": resident,
+            "weights": weights,
+            "rest, pool included": resident - weights,
+        }
         rows.append({"what": "MB in daemon, workers and backend"} | memory)
     report(rows, options.json)
 

@@ -5,7 +5,7 @@ import torch
 
 from tartlet_backend.engine import Engine
 from tartlet_backend.kernels import Kernels
-from tartlet_backend.kernels.cpu import TorchKernels
+from tartlet_backend.kernels.reference import TorchKernels
 from tartlet_backend.kv.pool import PAGE_SIZE, Pool
 from tartlet_backend.models.config import ModelConfig
 from tartlet_backend.models.decoder import Decoder
@@ -34,6 +34,7 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
         runner = ModelRunner(decoder, pages, info.vocab_size)
         if gpu:
             runner.capture_graphs()
+        runner.warm_up()
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "memory" not in str(error):
             raise
@@ -73,7 +74,10 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def _kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
-        return TorchKernels(config, device, dtype)
+        from tartlet_backend.kernels.cpu import NumbaKernels
+
+        kind = NumbaKernels if NumbaKernels.supports(config, dtype) else TorchKernels
+        return kind(config, device, dtype)
     from tartlet_backend.kernels.gpu import TritonKernels  # Only GPU builds of torch bring Triton.
 
     return TritonKernels(config, device, dtype)

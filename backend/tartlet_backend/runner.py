@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tartlet_backend.batch import Batch
+from tartlet_backend.batch import Batch, Readout
 from tartlet_backend.kernels import Rows, upload
-from tartlet_backend.kv.pool import PAGE_SIZE
+from tartlet_backend.kv.pool import PAGE_SIZE, SCRAP_SLOT
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.sampling.readings import Readings
 
@@ -37,6 +37,12 @@ class ModelRunner:
         self.graphs = Graphs(
             self.decoder.kernels, self._forward, capture or CudaCapture(), **options
         )
+
+    def warm_up(self) -> None:
+        """Compiles or loads the kernels, so that no guest waits for that."""
+        readout = Readout(0, 0, None, 0, False, [])
+        one = [0], [0], [SCRAP_SLOT], [0], [0], [0, 1], [0, 1]
+        self.launch(Batch(*one, blocks=[0], visible=[1], readouts=[readout])).finish()
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Readings:

@@ -37,6 +37,7 @@ def run(main: Coroutine[Any, Any, Any]) -> Any:
             for task in left:
                 task.cancel()
             loop.run_until_complete(asyncio.wait(left))
+        loop.close()
 
 
 class _Loop(asyncio.BaseEventLoop):

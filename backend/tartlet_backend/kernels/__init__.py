@@ -21,13 +21,19 @@ class Rows(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A layer's cache `kv` is [slots, 2, kv_heads, head_dim]: for each token, keys, then values."""
+    """A layer's cache `kv` has the shape [slots, 2, kv_heads, head_dim].
+
+    How the numbers lie within one block is up to the kernels.
+    """
 
     device: torch.device
     dtype: torch.dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepares a weight matrix, [outputs, inputs], for this device."""
+
+    def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the keys and values of [..., PAGE_SIZE, 2, kv_heads, head_dim], without the 2."""
 
     def plan(self, batch: Batch) -> Any:
         """What `attend` needs to know of a batch, worked out once for all layers."""

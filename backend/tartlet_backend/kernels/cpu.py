@@ -1,54 +1,82 @@
-"""The decoder's operations in torch, with weights packed for oneDNN."""
+"""The decoder's operations on a CPU: Numba kernels, and oneDNN where its products are faster."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from tartlet_backend.batch import Batch
-from tartlet_backend.kernels import Linear
-from tartlet_backend.kv.pool import PAGE_SIZE, ZERO_SLOT
+from tartlet_backend.kernels import Linear, numba_kernels, numba_matmul, threads
+from tartlet_backend.kernels.numba_kernels import LANES
+from tartlet_backend.kernels.reference import packed_linear
+from tartlet_backend.kv.pool import PAGE_SIZE
 from tartlet_backend.models.config import ModelConfig
 
-GROUP_PAGES = 2048  # Bounds the KV that one attention call gathers.
-
-
-class Group(NamedTuple):
-    """Chunks of about one shape, padded to attend in one call.
-
-    The query heads that share a KV head count as more queries of it, so its KV is read once.
-    """
-
-    queries: Tensor  # [chunks, kv_heads, rows * heads per KV head], indices into rows * heads.
-    slots: Tensor  # [chunks * keys]
-    masks: tuple[Tensor, Tensor]  # Without and with the window: [chunks, 1, queries, keys].
+THREADED_ROWS = 16  # With fewer, the small kernels are done before a second thread has started.
+_NO_NORMS = np.empty((0, 0), np.float32)
 
 
 class Plan(NamedTuple):
-    groups: list[Group]
-    order: Tensor  # For each row and head, its place in the groups' outputs.
+    tiles: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    window_starts: tuple[NDArray[np.int64], NDArray[np.int64]]  # Without and with the window.
+    blocks: NDArray[np.int64]
+    visible: NDArray[np.int64]
 
 
-class TorchKernels:
+class NumbaKernels:
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype = config, device, dtype
+        self._threads = torch.get_num_threads()
+
+    @staticmethod
+    def supports(config: ModelConfig, dtype: torch.dtype) -> bool:
+        return threads.AVAILABLE and dtype != torch.float16 and config.head_dim % 8 == 0
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
-        if not _packable(self.dtype):
-            return lambda x: functional.linear(x, weight, bias)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        product = torch.ops.mkldnn._linear_pointwise.default
-        return lambda x: product(x, packed, bias, "none", [], "")
+        (outputs, inputs), columns = weight.shape, numba_matmul.COLUMNS
+        if not _own_products(self.dtype) or outputs % columns or inputs % 2:
+            return packed_linear(weight, bias, self.dtype)
+        panels = weight.to(self.dtype).view(-1, columns, inputs // 2, 2).transpose(1, 2)
+        packed = _array(panels.contiguous().flatten(1))
+
+        def product(x: Tensor) -> Tensor:
+            out = torch.empty(len(x), outputs)
+            numba_matmul.multiply(_array(x), packed, out.numpy(), self._threads)
+            return out if bias is None else out.add_(bias)
+
+        return product
+
+    def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        heads, dim = self.config.kv_heads, self.config.head_dim
+        keys, values = blocks.flatten(-4).unflatten(-1, (2, heads, -1)).unbind(-3)
+        keys, values = keys.unflatten(-1, (dim, -1)), values.unflatten(-1, (-1, dim))
+        return keys.movedim(-1, -3), values.movedim(-2, -3)
+
+    def plan(self, batch: Batch) -> Plan:
+        share = self.config.heads // self.config.kv_heads
+        tiles = [
+            (head, min(LANES, end * share - head), page)
+            for (first, end), page in zip(
+                pairwise(batch.row_starts), batch.page_starts, strict=False
+            )
+            for head in range(first * share, end * share, LANES)
+        ]
+        starts = np.array(batch.window_starts)
+        windows = np.zeros_like(starts), starts
+        blocks, visible = np.array(batch.blocks), np.array(batch.visible)
+        return Plan(np.array(tiles), np.array(batch.offsets), windows, blocks, visible)
 
     def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        if update is not None:
-            residual += update
-        return self._norm(residual).mul_(weight).to(self.dtype)
+        out = torch.empty_like(residual, dtype=self.dtype)
+        target = _array(out)
+        added = residual.numpy()[:0] if update is None else _array(update)
+        eps, team = self.config.norm_eps, self._threads_for(target)
+        numba_kernels.add_and_norm(residual.numpy(), added, weight.numpy(), target, eps, team)
+        return out
 
     def rotate_and_store(
         self,
@@ -57,94 +85,48 @@ class TorchKernels:
         turn: tuple[Tensor, Tensor],
         slots: Tensor,
         kv: Tensor,
-    ) -> Tensor:
-        config, (cos, sin) = self.config, turn
-        qkv = qkv.view(len(qkv), -1, config.head_dim)
-        turning = qkv[:, : config.heads + config.kv_heads]
-        x = turning.float() if norms is None else self._norm(turning.float()).mul_(norms)
-        swapped = x.roll(config.head_dim // 2, -1)
-        turning.copy_((x * cos[:, None]).addcmul_(swapped, sin[:, None]))
-        kv.index_copy_(0, slots, qkv[:, config.heads :].unflatten(1, (2, -1)))
-        return qkv[:, : config.heads]
+    ) -> Any:
+        config, source = self.config, _array(qkv)
+        queries = np.empty((len(source), config.heads, config.head_dim), np.float32)
+        numba_kernels.rotate_and_store(
+            source,
+            _NO_NORMS if norms is None else norms.numpy(),
+            turn[0].numpy(),
+            turn[1].numpy(),
+            slots.numpy(),
+            queries,
+            self._blocks(kv),
+            config.norm_eps,
+            self._threads_for(source),
+        )
+        return queries
 
-    def attend(self, queries: Tensor, kv: Tensor, plan: Plan, windowed: bool) -> Tensor:
-        width = self.config.head_dim
-        heads, outputs = queries.reshape(-1, width), []
-        for group in plan.groups:
-            gathered = kv.index_select(0, group.slots).view(len(group.queries), -1, *kv.shape[1:])
-            keys, values = gathered.permute(2, 0, 3, 1, 4)
-            output = functional.scaled_dot_product_attention(
-                functional.embedding(group.queries, heads), keys, values, group.masks[windowed]
-            )
-            outputs.append(output.reshape(-1, width))
-        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return joined.index_select(0, plan.order).view(len(queries), -1)
+    def attend(self, queries: Any, kv: Tensor, plan: Plan, windowed: bool) -> Tensor:
+        rows, heads, dim = queries.shape
+        out = torch.empty(rows, heads * dim, dtype=self.dtype)
+        tiles, offsets, starts, blocks, visible = plan
+        tables = tiles, offsets, starts[windowed], blocks, visible
+        numba_kernels.attend(queries, self._blocks(kv), _array(out), *tables, self._threads)
+        return out
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return functional.silu(gate).mul_(up)
+        source = _array(gate_up)
+        out = torch.empty(len(source), self.config.intermediate, dtype=self.dtype)
+        numba_kernels.gate(source, _array(out), self._threads_for(source))
+        return out
 
-    def plan(self, batch: Batch) -> Plan:
-        row_counts, page_counts = np.diff(batch.row_starts), np.diff(batch.page_starts)
-        alike = defaultdict(list)
-        for chunk, (rows, pages) in enumerate(zip(row_counts, page_counts, strict=True)):
-            alike[int(rows - 1).bit_length(), int((pages - 1) | 7).bit_length()].append(chunk)
-        groups = []
-        for (_, bits), chunks in alike.items():
-            size = max(1, GROUP_PAGES >> bits)
-            for start in range(0, len(chunks), size):
-                groups.append(self._group(batch, np.array(chunks[start : start + size])))
-        # Padding repeats a real row, so any of an index's places will do.
-        places = torch.cat([group.queries.flatten() for group in groups]).numpy()
-        order = np.empty(len(batch.tokens) * self.config.heads, np.int64)
-        order[places] = np.arange(len(places))
-        return Plan(groups, torch.from_numpy(order))
+    def _blocks(self, kv: Tensor) -> NDArray[Any]:
+        return _array(kv).reshape(-1, 2, self.config.kv_heads, PAGE_SIZE * self.config.head_dim)
 
-    def _group(self, batch: Batch, chunks: NDArray[np.int64]) -> Group:
-        config, within = self.config, np.arange(PAGE_SIZE)
-        share = config.heads // config.kv_heads
-        rows, _ = _padded_ranges(batch.row_starts, chunks)
-        pages, real = _padded_ranges(batch.page_starts, chunks)
-        bits = np.array(batch.visible)[pages] * real
-        visible = (bits[..., None] >> within & 1).astype(bool).reshape(len(chunks), -1)
-        slots = (np.array(batch.blocks)[pages][..., None] * PAGE_SIZE + within).reshape(
-            visible.shape
-        )
-        # Attention multiplies a masked value by 0, and 0 * NaN is NaN: read zeros in its place.
-        slots[~visible] = ZERO_SLOT
-
-        def additive(allowed: NDArray[np.bool_]) -> Tensor:
-            mask = torch.where(torch.from_numpy(allowed), 0.0, -torch.inf).to(self.dtype)
-            return mask.repeat_interleave(share, 1)[:, None]
-
-        keys = np.arange(visible.shape[1])
-        allowed = visible[:, None] & (keys <= np.array(batch.offsets)[rows][..., None])
-        full = windowed = additive(allowed)
-        if config.window:
-            windowed = additive(allowed & (keys >= np.array(batch.window_starts)[rows][..., None]))
-        heads = np.arange(config.heads).reshape(1, config.kv_heads, 1, share)
-        queries = (rows[:, None, :, None] * config.heads + heads).reshape(
-            len(chunks), config.kv_heads, -1
-        )
-        return Group(torch.from_numpy(queries), torch.from_numpy(slots.ravel()), (full, windowed))
-
-    def _norm(self, x: Tensor) -> Tensor:
-        squares: Tensor = torch.linalg.vecdot(x, x).unsqueeze_(-1)
-        return x * squares.div_(x.shape[-1]).add_(self.config.norm_eps).rsqrt_()
+    def _threads_for(self, rows: NDArray[Any]) -> int:
+        return self._threads if len(rows) >= THREADED_ROWS else 1
 
 
-def _padded_ranges(
-    starts: list[int], chunks: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each chunk's range, filled up with its last member, and which members are real."""
-    first, end = np.array(starts)[chunks, None], np.array(starts)[chunks + 1, None]
-    members = first + np.arange((end - first).max())
-    return np.minimum(members, end - 1), members < end
+def _own_products(dtype: torch.dtype) -> bool:
+    """With AMX, oneDNN is far ahead."""
+    native = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return dtype == torch.bfloat16 and native
 
 
-def _packable(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+def _array(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

@@ -37,6 +37,9 @@ class TritonKernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return lambda x: functional.linear(x, weight, bias)
 
+    def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        return blocks[..., 0, :, :], blocks[..., 1, :, :]
+
     def plan(self, batch: Batch) -> Plan:
         lanes, lists = self.layout(batch)
         packed = upload(list(chain.from_iterable(lists)), np.int32, self.device)

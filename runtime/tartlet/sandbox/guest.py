@@ -15,6 +15,12 @@ from tartlet.sandbox.wasm.values import Err
 
 HALF_LIFE_SECONDS = 0.1  # Of the CPU time that decides whose turn it is.
 MAX_FAILURE_TEXT = 1 << 16
+REHEARSAL = """
+import asyncio, typing, tartlet_sdk
+async def main(text: typing.Annotated[str, ""], count: int | None = 1) -> list[float]:
+    tartlet_sdk.Sampler(0.5, seed=count)
+    return await asyncio.gather(*(asyncio.sleep(0, f"{text}{n}") for n in range(2)))
+"""
 
 
 class Guest:
@@ -22,6 +28,7 @@ class Guest:
         self._imports, self._turns, self._run = imports, turns, run
         settings = run.settings
         self._fiber = Fiber(imports, run, settings.guest_memory << 20, settings.guest_handles)
+        self._rehearsed = False
         self._done: asyncio.Future[None] = asyncio.Future()
         self._stopped: TartletError | None = None
         self._cpu, self._cpu_at = 0.0, time.monotonic()
@@ -30,11 +37,20 @@ class Guest:
     def recent_cpu(self) -> float:
         return float(self._cpu * 0.5 ** ((time.monotonic() - self._cpu_at) / HALF_LIFE_SECONDS))
 
+    async def rehearse(self) -> None:
+        """Starts the interpreter ahead of need. Most of a launch is the first touch of its pages."""
+        await self.execute({"rehearsal.py": REHEARSAL}, "run", '{"text": ""}')
+        self._rehearsed = True
+
+    def assign(self, run: Run) -> None:
+        self._run = self._fiber.owner = run
+
     async def execute(self, program: Any, export: str, *arguments: str) -> str:
         """Returns an export's JSON. `program` is a component, or Python files by path."""
         fiber = self._fiber
         if isinstance(program, dict):
-            await self._finish(fiber.instantiate, self._imports.interpreter)
+            if not self._rehearsed:
+                await self._finish(fiber.instantiate, self._imports.interpreter)
             memory = self._run.settings.guest_memory
             await self._finish(fiber.call, "load", list(program), list(program.values()), memory)
         else:

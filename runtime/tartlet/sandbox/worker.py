@@ -24,6 +24,7 @@ from tartlet.sandbox.wasm.linker import Imports
 from tartlet_backend.protocol.lifeline import Lifeline
 
 log = logging.getLogger(__name__)
+SPARE_DELAY_SECONDS = 0.02  # Lets the launch that took the spare guest go first.
 
 
 class Worker:
@@ -35,7 +36,10 @@ class Worker:
         self._load = lru_cache(maxsize=32)(imports.load)
         self._links: dict[str, Link] = {}
         self._guests: dict[str, tuple[Guest, Run]] = {}
+        self._spare: Guest | None = None
+        self._spare_wanted = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._keep_spare())
 
     def attach(self, id: str, address: str) -> None:
         self._spawn(self._attach(id, address))
@@ -44,7 +48,12 @@ class Worker:
         links = {name: self._links[name] for name in order["models"]}
         report = partial(self._channel.send, id)
         run = Run(self._settings, links, report, order["tenant"], order["priority"])
-        guest = Guest(self._imports, self._turns, run)
+        if self._spare and "sources" in order:
+            guest, self._spare = self._spare, None
+            guest.assign(run)
+            self._spare_wanted.set()
+        else:
+            guest = Guest(self._imports, self._turns, run)
         self._guests[id] = guest, run
         self._spawn(self._execute(id, guest, run, order))
 
@@ -55,6 +64,18 @@ class Worker:
     def stop(self, id: str, kind: str, message: str) -> None:
         if id in self._guests:
             self._guests[id][0].stop(TartletError(kind, message))
+
+    async def _keep_spare(self) -> None:
+        while True:
+            guest = Guest(self._imports, self._turns, Run(self._settings, {}, lambda *_: None))
+            try:
+                await guest.rehearse()
+            except TartletError:  # The limits are too tight for Python. Each launch will say so.
+                return guest.close()
+            self._spare = guest
+            await self._spare_wanted.wait()
+            self._spare_wanted.clear()
+            await asyncio.sleep(SPARE_DELAY_SECONDS)
 
     async def _attach(self, id: str, address: str) -> None:
         try:

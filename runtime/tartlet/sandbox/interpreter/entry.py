@@ -34,6 +34,8 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
 
     def load(self, paths: list[str], sources: list[str], memory_mib: int) -> None:
         random.seed(int.from_bytes(os.urandom(16)))  # The snapshot holds one state for all.
+        if hasattr(WitWorld, "program"):  # That of the rehearsal.
+            WitWorld.program.unload()
         WitWorld.program = Program(dict(zip(paths, sources, strict=True)))
         WitWorld.memory_mib = memory_mib
 
