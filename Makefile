@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/tartlet run chat --prompt "In three sentences: why is the sky blue?"
 
-test: .venv/installed-dev
+test: .venv/installed-dev $(if $(shell command -v npm),tests/node_modules/.package-lock.json)
 	$(BIN)/pytest
 
 lint: .venv/installed-dev
@@ -21,6 +21,10 @@ bench: .venv/installed-dev
 proto: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -Ibackend --python_out=backend --pyi_out=backend \
 		--grpc_python_out=backend backend/tartlet_backend/protocol/backend.proto
+
+tests/node_modules/.package-lock.json: tests/package.json
+	cd tests && npm install --no-audit --no-fund --no-save --loglevel=error
+	touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tartlet needs Python 3.11 or later: make PYTHON=python3.12")'

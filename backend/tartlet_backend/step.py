@@ -72,8 +72,10 @@ class Step:
             sequence.first_waiting_page() == len(sequence.pages)
         )
         if count := len(batch.tokens) - first_row:
-            batch.blocks += blocks
-            batch.visible += sequence.visible[: len(blocks)]
+            last_page, last_at = divmod(batch.offsets[-1], PAGE_SIZE)
+            batch.blocks += blocks[: last_page + 1]
+            batch.visible += sequence.visible[: last_page + 1]
+            batch.visible[-1] &= (2 << last_at) - 1  # Later slots may not be written yet.
             batch.row_starts.append(len(batch.tokens))
             batch.page_starts.append(len(batch.blocks))
         if count or request.fully_launched:

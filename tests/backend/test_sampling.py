@@ -1,0 +1,81 @@
+import pytest
+import torch
+from transformers import generation
+
+from devices import needs_gpu
+from tartlet_backend.batch import Readout, Sampling
+from tartlet_backend.sampling.readings import Readings
+
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+LOGITS = torch.randn(700, generator=torch.Generator().manual_seed(0)) * 2
+
+
+def options(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0):
+    return Sampling(temperature, top_k, top_p, min_p, seed)
+
+
+def sample(logits, samplings, indices=None, vocab_size=700):
+    indices = indices or [0] * len(samplings)
+    readouts = [Readout(0, i, s, 0, False, []) for i, s in zip(indices, samplings, strict=True)]
+    readings = Readings()
+    readings.take(logits.expand(len(samplings), -1), readouts, vocab_size)
+    return readings.finish()
+
+
+def distribution(sampling):
+    scores = LOGITS[None] / sampling.temperature
+    if sampling.top_k:
+        scores = generation.TopKLogitsWarper(sampling.top_k)(None, scores)
+    scores = generation.TopPLogitsWarper(sampling.top_p)(None, scores)
+    return generation.MinPLogitsWarper(sampling.min_p)(None, scores)[0].softmax(-1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("vary", ["seed", "index"])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        options(),
+        options(0.6, top_k=12),
+        options(top_p=0.7),
+        options(3.0, top_p=0.9),
+        options(min_p=0.1),
+        options(1.3, top_k=50, top_p=0.8, min_p=0.05),
+    ],
+)
+def test_frequencies_match_the_distribution(sampling, vary, device):
+    draws, expected = 20_000, distribution(sampling)
+    samplings = [sampling._replace(seed=n if vary == "seed" else 5) for n in range(draws)]
+    readings = sample(LOGITS.to(device), samplings, [*range(draws)] if vary == "index" else None)
+    tokens = torch.tensor([reading.token for reading in readings])
+    counts = tokens.bincount(minlength=700)
+    assert counts[expected == 0].sum() == 0
+    frequent = expected * draws > 5
+    chi_squared = ((counts - expected * draws) ** 2 / (expected * draws))[frequent].sum()
+    assert chi_squared < frequent.sum() + 4.5 * (2 * frequent.sum()) ** 0.5
+    sampled = torch.tensor([reading.sampled_logprob for reading in readings])
+    own = torch.tensor([reading.logprob for reading in readings])
+    torch.testing.assert_close(sampled, expected.log()[tokens], atol=1e-3, rtol=0)
+    torch.testing.assert_close(own, LOGITS.log_softmax(-1)[tokens], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_draw_does_not_depend_on_its_neighbours(device):
+    kinds = [options(), options(0), options(top_k=5), options(top_p=0.5), options(2, min_p=0.2)]
+    samplings = [kind._replace(seed=2**64 - 1 - n) for n, kind in enumerate(kinds * 8)]
+    alone = [sample(LOGITS.to(device), [sampling])[0].token for sampling in samplings]
+    assert [reading.token for reading in sample(LOGITS.to(device), samplings)] == alone
+
+
+@pytest.mark.parametrize(
+    "sampling", [options(1e-9), options(1e-5), options(top_p=1e-60), options(min_p=1)]
+)
+def test_extreme_options_are_greedy_without_nan(sampling):
+    (reading,) = sample(LOGITS, [sampling])
+    assert (reading.token, reading.sampled_logprob) == (LOGITS.argmax(), 0)
+
+
+def test_padding_rows_are_never_sampled():
+    logits = torch.cat([LOGITS, torch.full((20,), 30.0)])
+    samplings = [options(0), *(options(1e300, seed=seed) for seed in range(2000))]
+    assert max(reading.token for reading in sample(logits, samplings)) < 700

@@ -1,0 +1,78 @@
+import os
+
+import pytest
+import torch
+
+import tartlet
+import tiny
+from reference import SMOL
+from stack import Guests, assert_nothing_in_use
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if os.environ.get("CI") and report.skipped and "GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_settings(tmp_path_factory):
+    """The tests never touch the user's uploads, and never see the user's settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [
+            n for n in os.environ if n.startswith("TARTLET_") and n != "TARTLET_CACHE_DIR"
+        ]:
+            patch.delenv(name)
+        patch.setenv("TARTLET_DATA_DIR", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("TARTLET_KV_TOKENS", "32768")
+        yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """Ten more rows of logits than it has tokens."""
+    return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """A SentencePiece-style tokenizer with a BOS token, and a second end token."""
+    path = tmp_path_factory.mktemp("thinker")
+    tiny.make_model(path, "qwen3", tiny.sentencepiece_tokenizer, max_position_embeddings=256)
+    tiny.edit_json(path / "generation_config.json", eos_token_id=[2, *range(100, 130)])
+    return path
+
+
+@pytest.fixture(scope="session")
+def daemon(own_settings, llama, thinker):
+    with tartlet.local([llama, thinker], dtype="float32", step_tokens=48) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def smol_daemon(own_settings):
+    with tartlet.local(SMOL, dtype="float32", step_tokens=64) as client:
+        yield client
+
+
+@pytest.fixture
+def client(daemon):
+    yield daemon
+    assert_nothing_in_use(daemon)
+
+
+@pytest.fixture
+def guest(client, tmp_path):
+    return Guests(client, tmp_path)
+
+
+@pytest.fixture
+def smol(smol_daemon, tmp_path):
+    yield Guests(smol_daemon, tmp_path)
+    assert_nothing_in_use(smol_daemon)

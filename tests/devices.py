@@ -1,0 +1,40 @@
+"""One set of tests runs on every kind of kernel."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from driver import Driver
+from tartlet_backend.engine import Engine
+from tartlet_backend.kernels.cpu import NumbaKernels
+from tartlet_backend.kernels.reference import TorchKernels
+from tartlet_backend.kv.pool import Pool
+from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.models.folder import ModelFolder
+from tartlet_backend.models.weights import Weights
+from tartlet_backend.runner import ModelRunner
+from tartlet_backend.scheduler import Budget, Scheduler
+
+GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+TRITON = pytest.param("triton", marks=needs_triton)  # On a GPU if there is one, else interpreted.
+KERNELS = ["torch", "numba", TRITON, pytest.param("cuda-graphs", marks=needs_gpu)]
+
+
+def start(path, kernels="numba", dtype="float32", pages=64, step_tokens=40, overlap=True):
+    folder = ModelFolder(path)
+    kind, device = {"torch": TorchKernels, "numba": NumbaKernels}.get(kernels), "cpu"
+    if not kind:
+        from tartlet_backend.kernels.gpu import TritonKernels
+
+        kind, device = TritonKernels, "cuda" if GPU else "cpu"
+    operations = kind(folder.config, torch.device(device), getattr(torch, dtype))
+    decoder = Decoder(folder.config, Weights(folder.weight_files), operations)
+    runner = ModelRunner(decoder, pages, folder.config.vocab_rows)
+    runner.blocks[:, 1:] = torch.nan  # As a page's last owner may have left it.
+    if kernels == "cuda-graphs":
+        runner.capture_graphs(sizes=(1, 4, 8))
+    scheduler = Scheduler(Pool(pages), Budget(step_tokens, 16), folder.config.window)
+    return Driver(Engine(scheduler, runner, overlap))

@@ -1,0 +1,47 @@
+"""What transformers computes, in float32."""
+
+from functools import cache
+
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The most that a log-probability may differ from the reference's, by rounding alone.
+TOLERANCE = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.6}
+
+
+@cache
+def model(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+@cache
+def tokenizer(name):
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
+@torch.inference_mode()
+def logprobs(name, tokens, positions=None, mask=None):
+    """[tokens, vocabulary]. `mask[i][j]` says whether token i sees token j."""
+    ids = torch.tensor([tokens])
+    if mask is None:  # Without a mask, a jump in the positions would be read as a new sequence.
+        attention = torch.ones_like(ids)
+    else:
+        attention = torch.where(torch.as_tensor(mask), 0.0, -torch.inf)[None, None]
+    places = None if positions is None else torch.tensor([positions])
+    return model(name)(ids, attention_mask=attention, position_ids=places).logits[0].log_softmax(-1)
+
+
+@torch.inference_mode()
+def greedy(name, tokens, count):
+    """Goes on past the end token."""
+    size, ids = len(tokenizer(name)), list(tokens)
+    for _ in range(count):
+        logits = model(name)(torch.tensor([ids]), logits_to_keep=1).logits
+        ids.append(int(logits[0, -1, :size].argmax()))
+    return ids[len(tokens) :]
+
+
+def chat_tokens(name, messages, **variables):
+    variables = {"add_generation_prompt": True, "return_dict": False} | variables
+    return tokenizer(name).apply_chat_template(messages, **variables)
