@@ -17,6 +17,8 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/kv.py
+	$(BIN)/python benchmarks/long_text.py
 
 proto: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -Ibackend --python_out=backend --pyi_out=backend \

@@ -67,7 +67,7 @@ def main() -> None:
         for name in ("float32", "bfloat16")
     }
     reference = peers["transformers float32"]
-    with daemon(options.model) as client:
+    with daemon(options.model, prefix_cache_tokens=0) as client:
         ref = client.upload(INFERLETS / "decode.py")
         for streams in (1, 16):
 

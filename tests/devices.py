@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from driver import Driver
-from tartlet_backend.engine import Engine
+from fake import CheckedEngine
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.reference import TorchKernels
 from tartlet_backend.kv.pool import Pool
@@ -15,6 +15,7 @@ from tartlet_backend.models.folder import ModelFolder
 from tartlet_backend.models.weights import Weights
 from tartlet_backend.runner import ModelRunner
 from tartlet_backend.scheduler import Budget, Scheduler
+from tartlet_backend.tensors import TensorStore
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -32,9 +33,12 @@ def start(path, kernels="numba", dtype="float32", pages=64, step_tokens=40, over
         kind, device = TritonKernels, "cuda" if GPU else "cpu"
     operations = kind(folder.config, torch.device(device), getattr(torch, dtype))
     decoder = Decoder(folder.config, Weights(folder.weight_files), operations)
-    runner = ModelRunner(decoder, pages, folder.config.vocab_rows)
+    store = TensorStore(decoder, pages)
+    runner = ModelRunner(decoder, store.blocks, folder.config.vocab_rows)
     runner.blocks[:, 1:] = torch.nan  # As a page's last owner may have left it.
     if kernels == "cuda-graphs":
         runner.capture_graphs(sizes=(1, 4, 8))
-    scheduler = Scheduler(Pool(pages), Budget(step_tokens, 16), folder.config.window)
-    return Driver(Engine(scheduler, runner, overlap))
+    scheduler = Scheduler(
+        Pool(store, pages, 100, 100), Budget(step_tokens, 16), folder.config.window
+    )
+    return Driver(CheckedEngine(scheduler, runner, None, overlap))

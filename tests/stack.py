@@ -45,8 +45,12 @@ def pages(client):
 
 def assert_nothing_in_use(client):
     wait_until(lambda: not any(worker["runs"] for worker in client.status()["workers"]))
-    for model in client.status()["models"]:
-        assert model["pages"]["in_use"] == 0
+    for model in client._ask("GET", "status", params={"check": True})["models"]:
+        assert (model["pages"]["in_use"], model["pages"]["swapped"], model["problems"]) == (
+            0,
+            0,
+            [],
+        )
 
 
 def wait_until(condition, seconds=30):

@@ -39,7 +39,7 @@ class Reading(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Tokens (rows) in chunks, one chunk for each sequence.
+    """Tokens (rows) in chunks. The rows of a chunk attend to the same pages.
 
     A *slot* is a token's place in the pool: block * PAGE_SIZE + its place in the page. An *offset*
     is its place when the chunk's pages are laid end to end. A row attends to the visible offsets up
@@ -62,6 +62,13 @@ class Batch:
     copies: list[tuple[int, int]] = field(default_factory=list)  # From block, to block; done first.
     feeds: list[tuple[int, int]] = field(default_factory=list)  # Row, previous step's readout.
     readouts: list[Readout] = field(default_factory=list)
+
+    def end_chunk(self, blocks: list[int], visible: list[int]) -> None:
+        """The rows since the last chunk attend to these pages."""
+        self.blocks += blocks
+        self.visible += visible
+        self.row_starts.append(len(self.tokens))
+        self.page_starts.append(len(self.blocks))
 
 
 class Launched(Protocol):

@@ -2,19 +2,23 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.request import Request, Run
 from tartlet_backend.scheduler import Scheduler
+from tartlet_backend.transfers import Transfers
 
 HOLD_SECONDS = 0.010  # How long a generation's tokens may wait for others to share their frame.
 
 
 class Connection:
-    def __init__(self, scheduler: Scheduler, send: Callable[[pb.Results | None], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, transfers: Transfers, send: Callable[[pb.Results | None], None]
+    ) -> None:
         """`send` takes each frame for the worker, and None when the connection has ended."""
-        self.scheduler, self._send = scheduler, send
+        self.scheduler, self._transfers, self._send = scheduler, transfers, send
         self.runs: dict[int, Run] = {}
         self.sequences: dict[int, tuple[Sequence, Run]] = {}
         self.requests: dict[int, Request] = {}
@@ -64,6 +68,8 @@ class Connection:
         run = self.runs.pop(number)
         for request in [request for request in self.requests.values() if request.run is run]:
             self._cancel(request.id)
+        for job in [job for job in self.scheduler.requests if job.run is run]:
+            self.scheduler.cancel(job)
         for sequence in list(run.sequences):
             self._drop(sequence)
         usage = pb.Usage(
@@ -72,7 +78,8 @@ class Connection:
         self._usage.append(usage)
 
     def _create(self, command: pb.Create) -> None:
-        self._adopt(command.sequence, Sequence(self.scheduler.pool), self.runs[command.run])
+        run = self.runs[command.run]
+        self._adopt(command.sequence, Sequence(self.scheduler.pool, run.priority, run.tenant), run)
 
     def _fork(self, command: pb.Fork) -> None:
         parent, run = self.sequences[command.parent]
@@ -91,11 +98,36 @@ class Connection:
     def _drop(self, number: int) -> None:
         sequence, run = self.sequences.pop(number)
         run.sequences.remove(number)
-        sequence.truncate(0)
+        sequence.close()
+
+    def _hide(self, command: pb.Hide) -> None:
+        sequence, run = self.sequences[command.sequence]
+        self.scheduler.compute_now(sequence, run)
+        sequence.hide(command.start, command.stop)
+
+    def _compute(self, number: int) -> None:
+        self.scheduler.compute_now(*self.sequences[number])
+
+    def _join(self, command: pb.Join) -> None:
+        sequence, _ = self.sequences[command.sequence]
+        for part in command.parts:
+            sequence.adopt(self.sequences[part.sequence][0], [part.page])
+
+    def _configure(self, command: pb.Configure) -> None:
+        sequence, run = self.sequences[command.sequence]
+        if command.HasField("priority"):
+            sequence.priority = command.priority
+        if command.HasField("prefix_cache"):
+            sequence.scope = run.tenant if command.prefix_cache else None
+
+    def _unshare(self, command: pb.Unshare) -> None:
+        self._transfers.unshare(self.runs[command.run].tenant, command.name)
 
     def _forward(self, command: pb.Forward) -> None:
         sequence, run = self.sequences[command.sequence]
         request = self.requests[command.id] = Request(command, run, sequence)
+        if kind := command.WhichOneof("then"):
+            request.then = partial(self._transfers.start, kind, getattr(command, kind))
         self.scheduler.submit(request)
 
     def _cancel(self, number: int) -> None:

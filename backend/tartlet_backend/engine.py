@@ -3,22 +3,33 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from tartlet_backend.batch import Launched, Runner
 from tartlet_backend.connection import Connection
+from tartlet_backend.kv.audit import audit
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.scheduler import Scheduler
 from tartlet_backend.step import Step
+from tartlet_backend.transfers import Archive, Transfers
 
 log = logging.getLogger(__name__)
 LINGER_SECONDS = (0.002, 0.020)  # The bounds of the wait for guests; between them, one step's time.
+GRACE_SECONDS = 0.25
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, archive: Archive, overlap: bool
+    ) -> None:
         """With `overlap`, a step is launched before the one in flight is finished."""
         self.scheduler, self.runner, self.overlap = scheduler, runner, overlap
+        self.transfers = Transfers(scheduler, archive, self._in_background)
+        self._stuck_since: float | None = None
+        self._threads = ThreadPoolExecutor(2)
         self.connections: list[Connection] = []
         self.inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._in_flight: list[tuple[Step, Launched | None]] = []
@@ -26,36 +37,41 @@ class Engine:
     def run(self) -> None:
         while True:
             started = time.monotonic()
+            patience = self.transfers.expire()
             busy = self.step()
             self.report(idle=not busy)
             if busy:
                 shortest, longest = LINGER_SECONDS
                 self._linger(min(max(time.monotonic() - started, shortest), longest))
             else:
-                self.inbox.get()()
+                with suppress(Empty):
+                    self.inbox.get(timeout=GRACE_SECONDS if self._stuck_since else patience)()
             for _ in range(self.inbox.qsize()):
                 self.inbox.get()()
             self.report(idle=False)
 
     def step(self) -> bool:
         """Returns False when there is nothing to do until a command arrives."""
-        step = self.scheduler.schedule()
-        if not step and not self._in_flight:
-            return self.scheduler.break_deadlock()
+        scheduler, flying = self.scheduler, self._in_flight
+        flying.append((step := scheduler.new_step(), None))
         try:
-            if step:
-                self._in_flight.append((step, None))
-                if step.batch.tokens or step.batch.copies:
-                    self._in_flight[-1] = step, self.runner.launch(step.batch)
+            scheduler.schedule(step)
+            if step.batch.tokens or step.batch.copies:
+                flying[-1] = step, self.runner.launch(step.batch)
+            if not step.has_work:
+                flying.pop()
+                if not flying:
+                    return self._handle_standstill(step)
+            self._stuck_since = None
             # Finished one step late, so that the device never waits for Python.
-            while len(self._in_flight) > (1 if step and self.overlap else 0):
-                oldest, launched = self._in_flight[0]
-                self.scheduler.commit(oldest, launched.finish() if launched else [])
-                del self._in_flight[0]
+            while len(flying) > (1 if step.has_work and self.overlap else 0):
+                oldest, launched = flying[0]
+                scheduler.commit(oldest, launched.finish() if launched else [])
+                del flying[0]
         except Exception as error:
             log.exception("a step failed and is rolled back")
-            self.scheduler.roll_back([step for step, _ in self._in_flight], error)
-            self._in_flight.clear()
+            scheduler.roll_back([step for step, _ in flying], error)
+            flying.clear()
         return True
 
     def report(self, idle: bool) -> None:
@@ -76,13 +92,36 @@ class Engine:
             connection.close()
             self.connections.remove(connection)
 
-    def status(self) -> pb.Status:
+    def status(self, check: bool = False) -> pb.Status:
         scheduler, pool = self.scheduler, self.scheduler.pool
-        free = len(pool.free)
-        pages = pb.Status.Pages(total=pool.total, free=free, in_use=pool.total - free)
+        free, cached = len(pool.free), len(pool.cache.idle)
+        used = {"in_use": pool.total - free - cached, "swapped": pool.swapped}
+        wanted = [request.sequence for request in scheduler.requests if request.runnable]
+        queued = sum(sequence.standing.waited > 0 for sequence in wanted)
         return pb.Status(
-            pages=pages, steps=scheduler.steps, computed_tokens=scheduler.computed_tokens
+            pages=pb.Status.Pages(total=pool.total, free=free, cached=cached, **used),
+            sequences=pb.Status.Sequences(
+                idle=len(pool.sequences) - len(wanted), queued=queued, active=len(wanted) - queued
+            ),
+            steps=scheduler.steps,
+            computed_tokens=scheduler.computed_tokens,
+            problems=audit(pool) if check else [],
         )
+
+    def _handle_standstill(self, step: Step) -> bool:
+        """With the pool and the swap space full, guests get a moment to let go of pages."""
+        self._stuck_since = (self._stuck_since or time.monotonic()) if step.starved else None
+        if not self._stuck_since or time.monotonic() < self._stuck_since + GRACE_SECONDS:
+            return False
+        self._stuck_since = None
+        self.scheduler.shed(step)
+        return True
+
+    def _in_background(
+        self, work: Callable[[], Any], then: Callable[[Callable[[], Any]], None]
+    ) -> None:
+        future = self._threads.submit(work)
+        future.add_done_callback(lambda _: self.inbox.put(lambda: then(future.result)))
 
     def _linger(self, seconds: float) -> None:
         """Waits for the guests just answered, which would otherwise split into two half batches."""

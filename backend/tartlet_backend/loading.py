@@ -1,12 +1,15 @@
 """Builds an engine for a model: picks the device, the precision and the size of the pool."""
 
+import shutil
+import tempfile
+
 import psutil
 import torch
 
 from tartlet_backend.engine import Engine
 from tartlet_backend.kernels import Kernels
 from tartlet_backend.kernels.reference import TorchKernels
-from tartlet_backend.kv.pool import PAGE_SIZE, Pool
+from tartlet_backend.kv.pool import Pool
 from tartlet_backend.models.config import ModelConfig
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.folder import ModelError, ModelFolder
@@ -14,8 +17,11 @@ from tartlet_backend.models.text import describe_text
 from tartlet_backend.models.weights import Weights
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.runner import ModelRunner
 from tartlet_backend.scheduler import Budget, Scheduler
+from tartlet_backend.snapshots import SnapshotFiles
+from tartlet_backend.tensors import TensorStore
 
 GPU_WORKSPACE = 3 << 30  # Left free for activations, logits and graphs.
 
@@ -26,12 +32,13 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
     gpu = device.type == "cuda"
     if options.threads:
         torch.set_num_threads(options.threads)
-    config, info = folder.config, describe_text(folder)
+    config, info, weights = folder.config, describe_text(folder), Weights(folder.weight_files)
+    page_bytes = PAGE_SIZE * config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
     try:
-        decoder = Decoder(config, Weights(folder.weight_files), _kernels(config, device, dtype))
-        tokens = options.kv_tokens or _affordable_tokens(config, device, dtype)
-        pages = -(-tokens // PAGE_SIZE)
-        runner = ModelRunner(decoder, pages, info.vocab_size)
+        decoder = Decoder(config, weights, _kernels(config, device, dtype))
+        pages = _pages(options.kv_tokens, _affordable_bytes(device) // page_bytes)
+        store = TensorStore(decoder, pages, options.swap_dir)
+        runner = ModelRunner(decoder, store.blocks, info.vocab_size)
         if gpu:
             runner.capture_graphs()
         runner.warm_up()
@@ -46,9 +53,15 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
     info.name, info.context_length = options.model, config.context_length
     info.page_size, info.pool_pages = PAGE_SIZE, pages
     info.device, info.dtype = str(device), str(dtype).removeprefix("torch.")
-    budget = Budget(options.step_tokens or (4096 if gpu else 512))
+    swap_space = psutil.virtual_memory().available if gpu else _free_disk(options.swap_dir)
+    swap_pages = _pages(options.swap_tokens, swap_space // 2 // page_bytes)
+    pool = Pool(store, pages, swap_pages, _pages(options.prefix_cache_tokens, pages))
+    scheduler = Scheduler(
+        pool, Budget(options.step_tokens or (4096 if gpu else 512)), config.window
+    )
+    archive = SnapshotFiles(info, config, weights.digest(), dtype)
     # On a CPU, `launch` does all the work: finishing a step late would only delay its tokens.
-    return Engine(Scheduler(Pool(pages), budget, config.window), runner, overlap=gpu), info
+    return Engine(scheduler, runner, archive, overlap=gpu), info
 
 
 def choose_device(name: str) -> torch.device:
@@ -83,12 +96,17 @@ def _kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> K
     return TritonKernels(config, device, dtype)
 
 
-def _affordable_tokens(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0]
-        size = max(int(0.9 * free) - GPU_WORKSPACE, free // 4)
-    else:
-        size = psutil.virtual_memory().available // 4  # Untouched until it is used.
-    per_token = config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
-    return max(PAGE_SIZE, min(size // per_token, 1 << 22))
+def _pages(tokens: int | None, default: int) -> int:
+    return max(1, min(default, 1 << 18)) if tokens is None else -(-tokens // PAGE_SIZE)
+
+
+def _affordable_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available // 4  # Untouched until it is used.
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    return max(int(0.9 * free) - GPU_WORKSPACE, free // 4)
+
+
+def _free_disk(folder: str | None) -> int:
+    return shutil.disk_usage(folder or tempfile.gettempdir()).free

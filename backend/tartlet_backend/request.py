@@ -1,6 +1,7 @@
 """A pass or a generation, from its arrival to its last result."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tartlet_backend.batch import Reading, Readout, Sampling
@@ -22,7 +23,15 @@ class Run:
 class Request:
     """A generation is a pass that appends its sample and goes on."""
 
-    def __init__(self, forward: pb.Forward, run: Run, sequence: Sequence) -> None:
+    def __init__(
+        self, forward: pb.Forward, run: Run, sequence: Sequence, met: tuple[int, int] | None = None
+    ) -> None:
+        """A *job*, the backend's own request, has `met` the cache already: see `_waiting`."""
+        self.is_job = met is not None
+        # The tokens that waited at its arrival, and how many of them lie in the cache's pages.
+        self._waiting, self._traded = met or (sequence.waiting_tokens(), sequence.meet_cache())
+        self.input_left = self._waiting - self._traded
+        self.then: Callable[[Request], None] | None = None  # Takes over once all is computed.
         self.id, self.run, self.sequence = forward.id, run, sequence
         self.top, self.entropy = forward.top, forward.entropy
         self.sampling = _sampling(forward.sampler) if forward.HasField("sampler") else None
@@ -42,7 +51,7 @@ class Request:
         self.fully_launched = False
         self.done = False
         self.failures = 0  # Steps in a row that failed with it inside.
-        self.waited = 0  # Steps in a row that left it out.
+        self.failure: tuple[str, str] | None = None  # A kind and a message.
         self.progress = pb.Progress(id=self.id)
 
     @property
@@ -60,6 +69,15 @@ class Request:
         targets = self._targets[self.launched * each : (self.launched + 1) * each]
         self.launched += 1
         return Readout(row, index, self.sampling, self.top, self.entropy, targets)
+
+    def count_rows(self, rows: int, input_done: bool) -> None:
+        self.run.computed_tokens += rows
+        self._waiting -= rows
+        self.input_left = max(0, self.input_left - rows)
+        if input_done and self._traded:  # What it has computed itself after all was no hit.
+            self.progress.cached_tokens = max(0, min(self._traded, self._waiting))
+            self.run.cached_tokens += self.progress.cached_tokens
+            self._traded = 0
 
     def receive(self, reading: Reading) -> None:
         progress = self.progress
@@ -85,6 +103,8 @@ class Request:
     def take_progress(self) -> pb.Progress:
         progress, self.progress = self.progress, pb.Progress(id=self.id)
         progress.done, self.reported = self.done, self.received
+        if self.failure:
+            progress.error.kind, progress.error.message = self.failure
         return progress
 
 

@@ -1,4 +1,4 @@
-"""Runs batches on the device. It holds the KV tensors, and knows pages only as block numbers."""
+"""Runs batches on the device. It knows pages only as block numbers."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tartlet_backend.batch import Batch, Readout
 from tartlet_backend.kernels import Rows, upload
-from tartlet_backend.kv.pool import PAGE_SIZE, SCRAP_SLOT
+from tartlet_backend.kv.page import SCRAP_SLOT
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.sampling.readings import Readings
 
@@ -18,13 +18,9 @@ if TYPE_CHECKING:
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, pages: int, vocab_size: int) -> None:
-        self.decoder, self.vocab_size = decoder, vocab_size
-        config, self.device = decoder.config, decoder.kernels.device
-        shape = config.layers, pages + 1, PAGE_SIZE, 2, config.kv_heads, config.head_dim
-        self.blocks = torch.empty(shape, dtype=decoder.kernels.dtype, device=self.device)
-        self.blocks[:, 0] = 0
-        self.cache = list(self.blocks.flatten(1, 2))
+    def __init__(self, decoder: Decoder, blocks: Tensor, vocab_size: int) -> None:
+        self.decoder, self.blocks, self.vocab_size = decoder, blocks, vocab_size
+        self.device, self.cache = decoder.kernels.device, list(blocks.flatten(1, 2))
         self.graphs: Graphs | None = None
         self._sampled = torch.empty(0)  # The last step's tokens, for those of this one to read.
 

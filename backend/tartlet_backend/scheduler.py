@@ -2,11 +2,15 @@
 
 import itertools
 import math
-from collections import Counter
 from dataclasses import dataclass
 
+from tartlet_backend import ranking
 from tartlet_backend.batch import PLACEHOLDER, Reading
-from tartlet_backend.kv.pool import PAGE_SIZE, Page, Pool
+from tartlet_backend.kv.pool import Pool
+from tartlet_backend.kv.room import Room
+from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.request import Request, Run
 from tartlet_backend.step import Step
 
@@ -26,94 +30,128 @@ class Scheduler:
         self.changed: dict[Request, None] = {}  # Those with news for their guests.
         self.steps = self.computed_tokens = 0
         self._numbers = itertools.count()
-        self._starved: list[Request] = []
+        self._settled = -1  # The number of the last step that has ended.
 
     def submit(self, request: Request) -> None:
         self.requests[request] = None
 
+    def compute_now(self, sequence: Sequence, run: Run) -> None:
+        """Has its tokens computed in their present context, which may then change."""
+        waiting = sequence.waiting_tokens()
+        # What a step in flight has computed may yet be rolled back.
+        if not waiting and all(page.written_in <= self._settled for page in sequence.pages):
+            return
+        traded = sequence.meet_cache()
+        job = Request(pb.Forward(), run, sequence.fork(len(sequence)), (waiting, traded))
+        sequence.awaits = [job]
+        self.submit(job)
+
     def cancel(self, request: Request) -> None:
         """Its rows in a step in flight still run, but their results go nowhere."""
-        request.done = True
-        self.requests.pop(request, None)
+        if not request.done:
+            self.fail(request, "cancelled", "the work was cancelled.")
         self.changed.pop(request, None)
 
-    def schedule(self) -> Step | None:
-        step = Step(next(self._numbers), self.pool, self.window)
-        batch, ranked = step.batch, self._rank()
-        admitted = ranked[: min(self.budget.tokens, self.budget.readouts)]
-        self._starved = []
-        for request in ranked:
-            request.waited += 1
+    def schedule(self, step: Step) -> None:
+        """Fills a step from `new_step`. If this raises, the step must be rolled back."""
+        batch, queued = step.batch, self._runnable()
+        crowded = not ranking.all_fit(queued, self.pool.total)
+        ranks = ranking.rank(queued, keep_incumbents=crowded)
+        step.ranked = list(ranks)
+        step.room.queued = [request.sequence for request in ranks]
+        admitted = ranking.that_fit(list(ranks), self.pool.total) if crowded else list(ranks)
+        del admitted[min(self.budget.tokens, self.budget.readouts) :]
+        if not crowded:  # Among equals, a short input need not wait for a long one.
+            admitted.sort(key=lambda request: (ranks[request], request.input_left))
         for place, request in enumerate(admitted):
             # One token is kept for each of the others, so streams move while a long input is read.
             others = len(admitted) - place - 1
             rows = self.budget.tokens - len(batch.tokens) - others
             readouts = self.budget.readouts - len(batch.readouts) - others
             self._add(step, request, rows, readouts)
-        return step if step.chunks or batch.copies else None
+        if step.shares:
+            served = {share.request for share in step.shares}
+            for request in queued:
+                ranking.age(request, request in served, crowded)
+
+    def new_step(self) -> Step:
+        return Step(next(self._numbers), Room(self.pool), self.window)
 
     def commit(self, step: Step, readings: list[Reading]) -> None:
         step.commit()
+        self._settled = step.number
         self.steps += bool(step.batch.tokens)
         self.computed_tokens += len(step.batch.tokens)
-        for request, rows, readouts, last in step.chunks:
-            request.run.computed_tokens += rows
+        for request, rows, readouts, last in step.shares:
+            request.count_rows(rows, input_done=last or (request.generates and bool(readouts)))
             request.failures = 0
             for number in readouts:
                 if not request.done:
                     self._receive(request, readings[number])
             if last and not request.done:
-                self._finish(request)
+                del self.requests[request]
+                (request.then or self.finish)(request)
 
     def roll_back(self, steps: list[Step], error: Exception) -> None:
         """Takes back all steps in flight. Their requests are tried again, one at a time."""
         for step in steps:
             step.roll_back()
-        for request in {chunk.request: None for step in steps for chunk in step.chunks}:
-            if not request.done:
+            self._settled = step.number
+        for request in {request: None for step in steps for request in step.requests}:
+            if request in self.requests:
                 request.rewind()
                 request.failures += 1
                 if request.failures >= ATTEMPTS:
-                    self._fail(request, "internal", f"the forward pass failed: {error}")
+                    self.fail(request, "internal", f"the forward pass failed: {error}")
 
-    def break_deadlock(self) -> bool:
-        """For when nothing can run. Fails the least important request that lacks a page."""
-        if not self._starved:
-            return False
-        tokens = self.pool.total * PAGE_SIZE
-        message = f"the KV pool of {tokens:,} tokens is full. Close contexts, or raise --kv-tokens."
-        self._fail(self._starved.pop(), "out-of-memory", message)
-        return True
+    def shed(self, step: Step) -> None:
+        """For when nothing can run. Fails the least important request that holds a block."""
+        holders = [r for r in step.ranked if any(p.block > 0 for p in r.sequence.pages)]
+        self.give_up((holders or step.starved)[-1])
 
-    def _rank(self) -> list[Request]:
-        """By priority, raised by one for each step waited; then the runs take turns."""
-        turns: Counter[Run] = Counter()
-        keys = {}
-        for request in self.requests:
-            if request.runnable:
-                if request.failures:
-                    return [request]
-                turns[request.run] += 1
-                keys[request] = (-request.run.priority - request.waited, turns[request.run])
-        return sorted(keys, key=keys.__getitem__)
+    def give_up(self, request: Request) -> None:
+        pool, swap = (f"{pages * PAGE_SIZE:,}" for pages in (self.pool.total, self.pool.swap_total))
+        self.fail(
+            request,
+            "out-of-memory",
+            f"the KV pool of {pool} tokens and the swap space of {swap} are full. "
+            "Close contexts, or raise --kv-tokens or --swap-tokens.",
+        )
+
+    def finish(self, request: Request) -> None:
+        request.done = True
+        self.requests.pop(request, None)
+        if request.is_job:
+            request.sequence.close()
+        else:
+            self.changed[request] = None
+
+    def fail(self, request: Request, kind: str, message: str) -> None:
+        request.failure = kind, message
+        self.finish(request)
+
+    def _runnable(self) -> list[Request]:
+        runnable = []
+        for request in list(self.requests):  # A job comes before those that await it.
+            if awaits := request.sequence.awaits:
+                awaits[:] = [job for job in awaits if job.failure or not job.done]
+                if failure := next((job.failure for job in awaits if job.failure), None):
+                    self.fail(request, *failure)
+            if request.runnable and not awaits:
+                runnable.append(request)
+        return next(([request] for request in runnable if request.failures), runnable)
 
     def _add(self, step: Step, request: Request, rows: int, readouts: int) -> None:
-        def place(page: Page) -> bool:
-            if not (placed := self.pool.place(page)):
-                self._starved.append(request)
-            return placed
-
         sequence, first_row = request.sequence, len(step.batch.tokens)
+        sequence.used_at = next(self.pool.clock)
         # Its last sample is still on the device, and goes from there straight into this step.
         fed = request.generates and request.launched > request.received
         feed = (first_row, request.last_readout)
         if fed:
             sequence.append([PLACEHOLDER])
-        step.add(request, rows, readouts, place)
-        if len(step.batch.tokens) > first_row:
-            request.waited = 0
-            if fed:
-                step.batch.feeds.append(feed)
+        step.add(request, rows, readouts)
+        if fed and len(step.batch.tokens) > first_row:
+            step.batch.feeds.append(feed)
         elif fed:
             sequence.truncate(len(sequence) - 1)
 
@@ -121,23 +159,16 @@ class Scheduler:
         if math.isnan(reading.logprob):
             message = "the model computed NaN. If it overflowed in float16, try another --dtype."
             request.rewind()
-            return self._fail(request, "internal", message)
+            return self.fail(request, "internal", message)
         request.receive(reading)
         if request.generates:
             sequence = request.sequence
             if len(sequence) == request.prompt_length + request.received:
                 sequence.pages[-1].tokens[-1] = reading.token  # Over the placeholder.
+                sequence.meet_cache()
             else:
+                sequence.meet_cache()
                 sequence.append([reading.token])
             self.changed[request] = None
             if reading.token in request.stop_tokens:
-                self._finish(request)
-
-    def _finish(self, request: Request) -> None:
-        request.done = True
-        del self.requests[request]
-        self.changed[request] = None
-
-    def _fail(self, request: Request, kind: str, message: str) -> None:
-        request.progress.error.kind, request.progress.error.message = kind, message
-        self._finish(request)
+                self.finish(request)

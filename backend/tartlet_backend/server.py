@@ -25,7 +25,7 @@ class Service(backend_pb2_grpc.BackendServicer):
 
     def GetStatus(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.Status:
         answer: SimpleQueue[pb.Status] = SimpleQueue()
-        self.engine.inbox.put(lambda: answer.put(self.engine.status()))
+        self.engine.inbox.put(lambda: answer.put(self.engine.status(request.check)))
         return answer.get()
 
     def Connect(
@@ -33,7 +33,7 @@ class Service(backend_pb2_grpc.BackendServicer):
     ) -> Iterator[pb.Results]:
         engine = self.engine
         outbox: SimpleQueue[pb.Results | None] = SimpleQueue()
-        connection = Connection(engine.scheduler, outbox.put)
+        connection = Connection(engine.scheduler, engine.transfers, outbox.put)
 
         def read() -> None:
             try:

@@ -1,17 +1,21 @@
 """One step as a transaction: the batch, and how to commit it or take it back."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tartlet_backend.batch import Batch
-from tartlet_backend.kv.pool import NO_BLOCK, PAGE_SIZE, SCRAP_SLOT, Page, Pool
+from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, SCRAP_SLOT, Page
+from tartlet_backend.kv.room import Room
+from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.request import Request
 
 
-class Chunk(NamedTuple):
+class Share(NamedTuple):
+    """A request's part of a step."""
+
     request: Request
     rows: int
-    readouts: range  # Its part of the batch's readouts.
+    readouts: range  # Among the batch's.
     last: bool  # Nothing more of the request is left to launch.
 
 
@@ -22,65 +26,37 @@ class Step:
     another chunk of the same batch writes.
     """
 
-    def __init__(self, number: int, pool: Pool, window: int | None) -> None:
-        self.number, self.pool, self.window = number, pool, window
+    def __init__(self, number: int, room: Room, window: int | None) -> None:
+        self.number, self.room, self.pool, self.window = number, room, room.pool, window
         self.batch = Batch()
-        self.chunks: list[Chunk] = []
+        self.shares: list[Share] = []
+        self.ranked: list[Request] = []  # All that could run, the most important first.
+        self.requests: list[Request] = []  # All that it has touched, with a share or without.
+        self.starved: list[Request] = []  # Those for which no block could be found.
         self._computed_before: list[tuple[Page, int]] = []
         self._copied: list[Page] = []
+        self._spare_slots = list(range(PAGE_SIZE, RESERVED_BLOCKS * PAGE_SIZE))
 
-    def add(
-        self, request: Request, rows: int, readouts: int, place: Callable[[Page], bool]
-    ) -> None:
-        """Adds as much of a request as the limits allow, and as `place` finds blocks for."""
+    @property
+    def has_work(self) -> bool:
+        return bool(self.shares or self._copied)
+
+    def add(self, request: Request, rows: int, readouts: int) -> None:
+        """Adds as much of a request as the limits and the pool allow."""
         sequence, batch = request.sequence, self.batch
         first_row, first_readout = len(batch.tokens), len(batch.readouts)
-        wanted = request.wanted(readouts + 1)
-        # Tokens stop short of a readout that has no room: it would have to be run again.
-        end = wanted.pop() if len(wanted) > readouts else len(sequence)
-        wanted.reverse()
-        number = sequence.first_waiting_page()
-        if wanted:
-            number = min(number, sequence.page_of(wanted[-1]))
-        blocks = [page.block for page in sequence.pages[:number]]
-
-        for own in sequence.pages[number:]:
-            room, start = first_row + rows - len(batch.tokens), sequence.starts[number]
-            if room <= 0 or start >= end:
-                break
-            fill = min(sequence.starts[number + 1], end) - start
-            page, fill = self._prepare(own, fill, place)
-            if not fill:
-                break
-            blocks.append(page.block)
-            again: list[int] = []
-            for index in reversed(wanted):
-                if index >= start + min(page.computed, fill):
-                    break
-                again.append(index - start)
-            for at in [*again, *range(page.computed, fill)][:room]:
-                self._add_row(request, page, number, at)
-                if wanted and wanted[-1] == start + at:
-                    request.last_readout = len(batch.readouts)
-                    row = len(batch.tokens) - 1
-                    batch.readouts.append(request.launch_readout(row, wanted.pop()))
-            if page is not own:
-                break
-            number += 1
-
+        self.requests.append(request)
+        self.room.protect(sequence.pages)
+        blocks: list[int] = []
+        if not self._add_rows(request, first_row + rows, readouts, blocks):
+            self.starved.append(request)
+        self._end_chunk(sequence, blocks)
         request.fully_launched = request.launched == request.total and (
             sequence.first_waiting_page() == len(sequence.pages)
         )
-        if count := len(batch.tokens) - first_row:
-            last_page, last_at = divmod(batch.offsets[-1], PAGE_SIZE)
-            batch.blocks += blocks[: last_page + 1]
-            batch.visible += sequence.visible[: last_page + 1]
-            batch.visible[-1] &= (2 << last_at) - 1  # Later slots may not be written yet.
-            batch.row_starts.append(len(batch.tokens))
-            batch.page_starts.append(len(batch.blocks))
-        if count or request.fully_launched:
+        if (count := len(batch.tokens) - first_row) or request.fully_launched:
             mine = range(first_readout, len(batch.readouts))
-            self.chunks.append(Chunk(request, count, mine, request.fully_launched))
+            self.shares.append(Share(request, count, mine, request.fully_launched))
 
     def commit(self) -> None:
         for page in self._copied:
@@ -89,9 +65,53 @@ class Step:
     def roll_back(self) -> None:
         for page, computed in self._computed_before:
             page.computed = min(page.computed, computed)
+            if page in self.pool.cache.idle:
+                self.pool.cache.remove(page)
         self.pool.epoch += 1
 
-    def _prepare(self, page: Page, fill: int, place: Callable[[Page], bool]) -> tuple[Page, int]:
+    def _add_rows(self, request: Request, row_limit: int, readouts: int, blocks: list[int]) -> bool:
+        """Returns False if it stopped for lack of a block."""
+        sequence, batch = request.sequence, self.batch
+        wanted = request.wanted(readouts + 1)
+        # Tokens stop short of a readout that has no room: it would have to be run again.
+        end = wanted.pop() if len(wanted) > readouts else len(sequence)
+        wanted.reverse()
+        first = sequence.first_waiting_page()
+        if wanted:
+            first = min(first, sequence.page_of(wanted[-1]))
+        if first == len(sequence.pages):
+            return True
+        blocks += [page.block for page in sequence.pages[:first]]
+        if NOWHERE in blocks:
+            if not all(map(self.room.place, sequence.pages[:first])):
+                return False
+            blocks[:] = [page.block for page in sequence.pages[:first]]
+
+        for number, own in enumerate(sequence.pages[first:], first):
+            start = sequence.starts[number]
+            if len(batch.tokens) >= row_limit or start >= end:
+                break
+            page, fill = self._prepare(own, min(sequence.starts[number + 1], end) - start)
+            if not fill:
+                return page.block != NOWHERE
+            blocks.append(page.block)
+            again: list[int] = []
+            for index in reversed(wanted):
+                if index >= start + min(page.computed, fill):
+                    break
+                again.append(index - start)
+            for at in [*again, *range(page.computed, fill)]:
+                if len(batch.tokens) >= row_limit or not self._add_row(sequence, page, blocks, at):
+                    return True
+                if wanted and wanted[-1] == start + at:
+                    request.last_readout = len(batch.readouts)
+                    row = len(batch.tokens) - 1
+                    batch.readouts.append(request.launch_readout(row, wanted.pop()))
+            if page is not own:
+                break
+        return True
+
+    def _prepare(self, page: Page, fill: int) -> tuple[Page, int]:
         """The page to work on and how far; 0 if the work must wait.
 
         A copy needs its source computed by an earlier step. Until then the work is the source.
@@ -101,25 +121,57 @@ class Step:
             if source.computed < needed:
                 page, fill = source, needed
                 continue
-            if source.written_in == self.number or (page.block == NO_BLOCK and not place(page)):
+            if source.written_in == self.number:
+                return source, 0
+            if not self.room.place(page):
                 return page, 0
-            self.batch.copies.append((source.block, page.block))
+            if source.block == NOWHERE:
+                self.pool.store.swap_in(source.swap_slot, page.block)
+            else:
+                self.room.protect([source])
+                self.batch.copies.append((source.block, page.block))
             self._copied.append(page)
             self._write(page, min(page.inherited, source.computed))
-        return page, fill if page.block != NO_BLOCK or place(page) else 0
+        if not self.room.place(page):
+            return page, 0
+        self.room.protect([page])
+        return page, fill
 
-    def _add_row(self, request: Request, page: Page, number: int, at: int) -> None:
-        batch, sequence = self.batch, request.sequence
+    def _add_row(self, sequence: Sequence, page: Page, blocks: list[int], at: int) -> bool:
+        batch, number = self.batch, len(blocks) - 1
+        index, offset = sequence.starts[number] + at, number * PAGE_SIZE + at
+        # A token that is run again for a readout leaves its KV alone, since others may share it. If
+        # the token now sees other things than it did, it needs fresh KV of its own for this step.
+        stale = at < page.computed and index >= sequence.plain
+        if stale:
+            if not self._spare_slots:
+                return False
+            self._end_chunk(sequence, blocks)
+            slot = self._spare_slots.pop()
+            offset = len(blocks) * PAGE_SIZE + slot % PAGE_SIZE
+        elif at < page.computed:
+            slot = SCRAP_SLOT
+        else:
+            slot = page.block * PAGE_SIZE + at
+            self._write(page, at + 1)
         batch.tokens.append(page.tokens[at])
         batch.positions.append(page.positions[at])
-        batch.offsets.append(number * PAGE_SIZE + at)
-        if at < page.computed:  # Run again for a readout. Its KV may be shared, and stays as it is.
-            batch.slots.append(SCRAP_SLOT)
-        else:
-            batch.slots.append(page.block * PAGE_SIZE + at)
-            self._write(page, at + 1)
-        oldest = sequence.starts[number] + at + 1 - self.window if self.window else 0
+        batch.slots.append(slot)
+        batch.offsets.append(offset)
+        oldest = index + 1 - self.window if self.window else 0
         batch.window_starts.append(sequence.offset_of(oldest) if oldest > 0 else 0)
+        if stale:
+            visible = [*sequence.visible[: len(blocks)], 1 << slot % PAGE_SIZE]
+            visible[-2] &= (1 << at) - 1
+            batch.end_chunk([*blocks, slot // PAGE_SIZE], visible)
+        return True
+
+    def _end_chunk(self, sequence: Sequence, blocks: list[int]) -> None:
+        if len(self.batch.tokens) > self.batch.row_starts[-1]:
+            last_page, last_at = divmod(self.batch.offsets[-1], PAGE_SIZE)
+            visible = sequence.visible[: last_page + 1]
+            visible[-1] &= (2 << last_at) - 1  # Later slots may not be written yet.
+            self.batch.end_chunk(blocks[: last_page + 1], visible)
 
     def _write(self, page: Page, computed: int) -> None:
         if page.written_in != self.number:

@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, Self
 
-from tartlet_sdk import _check
+from tartlet_sdk import _check, _note
 from tartlet_sdk._chat import Chat, Message
 from tartlet_sdk._errors import InvalidArgument
 from tartlet_sdk._model import Model
 from tartlet_sdk._pass import Pass
+from tartlet_sdk._removed import Removed
 from tartlet_sdk._sampler import Sampler
-from tartlet_sdk._sequence import Sequence
+from tartlet_sdk._sequence import Page, Sequence
 from tartlet_sdk._stream import Reply, Step, Stop, Stream
 
 
@@ -18,13 +20,52 @@ class Context:
     """`template` holds variables for the chat template, such as `enable_thinking` and `tools`."""
 
     def __init__(
-        self, model: Model | str | None = None, template: Mapping[str, Any] | None = None
+        self,
+        model: Model | str | None = None,
+        template: Mapping[str, Any] | None = None,
+        *,
+        priority: int | None = None,
+        cache: bool = True,
     ) -> None:
+        """`priority` is by default the run's. Without `cache`, it leaves the prefix cache alone."""
         _check.instance(template or {}, Mapping, "template")
-        self._sequence = Sequence(model)
-        self._template = copy.deepcopy(dict(template)) if template else {}
-        self._chat = Chat()
+        variables = copy.deepcopy(dict(template)) if template else {}
+        self._adopt(Sequence(model, priority=priority, cache=cache), Chat(), Removed(), variables)
+
+    def _adopt(
+        self, sequence: Sequence, chat: Chat, removed: Removed, template: dict[str, Any]
+    ) -> Self:
+        self._sequence, self._chat, self._removed, self._template = (
+            sequence,
+            chat,
+            removed,
+            template,
+        )
         self._next: Pass | None = None
+        return self
+
+    @classmethod
+    def join(cls, pages: Iterable[Page]) -> Self:
+        """A context of these pages, without a copy. They keep their positions and visibility."""
+        return cls._around(Sequence.join(pages), "")
+
+    @classmethod
+    async def load(
+        cls, name: str, model: Model | str | None = None, expect: Iterable[int] | None = None
+    ) -> Self:
+        """Restores a snapshot. With `expect`, its tokens must be a prefix of those."""
+        return cls._around(*await Sequence._load(name, model, expect))
+
+    @classmethod
+    async def take(cls, name: str, model: Model | str | None = None) -> Self:
+        """A fork of what is shared under a name."""
+        return cls._around(*await Sequence._take(name, model))
+
+    unshare = staticmethod(Sequence.unshare)
+
+    @classmethod
+    def _around(cls, sequence: Sequence, note: str) -> Self:
+        return cls.__new__(cls)._adopt(sequence, *_note.read(note))
 
     @property
     def model(self) -> Model:
@@ -37,7 +78,7 @@ class Context:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The conversation so far, with the assistant's open turn."""
-        return [dict(m) for m in self._chat.all_messages(self.model, self._sequence._tokens)]
+        return [dict(m) for m in self._chat.all_messages(self.model, self._whole())]
 
     def __len__(self) -> int:
         return len(self._sequence)
@@ -72,16 +113,54 @@ class Context:
 
     def truncate(self, length: int) -> Self:
         """Goes back to the first `length` tokens, and to the conversation as it was then."""
-        _check.whole(length, "length", len(self))
-        chat = self._chat.truncated(self.model, self._sequence._tokens, length)
+        whole = (
+            self._removed.whole_length(_check.whole(length, "length", len(self)))
+            if length != 0
+            else 0
+        )
+        chat = self._chat.truncated(self.model, self._whole(), whole)
         self._sequence.truncate(length)
-        self._chat = chat
+        self._chat, self._removed = chat, self._removed.before(whole)
         return self
+
+    def set_priority(self, priority: int) -> Self:
+        """From 0 to 255, higher first. Later forks inherit it."""
+        self._sequence.set_priority(priority)
+        return self
+
+    def hide(self, start: int, stop: int) -> Self:
+        """Later tokens don't see that range. Indices stay, and pages hidden whole go back."""
+        self._sequence.hide(start, stop)
+        return self
+
+    def pages(self) -> list[Page]:
+        """The pages that have a visible token."""
+        return self._sequence.pages()
+
+    async def compact(self, keep: Iterable[int], renumber: bool = False) -> Self:
+        """Keeps only the tokens at these ascending indices, in as few pages as they need.
+
+        With `renumber`, their keys are turned to the positions 0, 1, 2 and so on. A conversation
+        goes on, and keeps all its `messages`.
+        """
+        indices, before = _check.wholes(keep, "keep"), self.tokens
+        await self._sequence.compact(indices, renumber)
+        if self._chat.messages:
+            self._removed = self._removed.after_compact(before, indices)
+        return self
+
+    async def save(self, name: str) -> None:
+        """Writes a durable snapshot, in place of any of that name."""
+        await self._sequence._export("save", name, self._note())
+
+    async def share(self, name: str, ttl: float = 600) -> None:
+        """Lets other runs `take` this context, without a copy, for `ttl` seconds."""
+        await self._sequence._export("share", name, self._note(), _check.number(ttl, "ttl"))
 
     async def prefill(self) -> Self:
         """Computes now what would otherwise wait until it is needed."""
-        with self._sequence.fork() as branch:
-            await Pass(branch).run()
+        sequence = self._sequence
+        await Pass(sequence.fork() if sequence._work else sequence).run()
         return self
 
     async def generate(
@@ -147,15 +226,41 @@ class Context:
         self, text_or_ids: str | Iterable[int], *, top: int = 0, entropy: bool = False
     ) -> list[Step]:
         """A step for each token of a continuation, which is not appended. Calls may overlap."""
+        return await self._score(text_or_ids, top, entropy, keep=False)
+
+    async def read(
+        self, text_or_ids: str | Iterable[int], *, top: int = 0, entropy: bool = False
+    ) -> list[Step]:
+        """Like `score` and then `append`, computing each token once."""
+        return await self._score(text_or_ids, top, entropy, keep=True)
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """The tokens that `append` would add: with the BOS token if this is the first text."""
+        return self._encode(_check.text(text, "text"), special)
+
+    def close(self) -> None:
+        """Returns the pages now. Closing again is harmless, and so is never closing."""
+        self._sequence.close()
+        self._next = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _score(
+        self, text_or_ids: str | Iterable[int], top: int, entropy: bool, keep: bool
+    ) -> list[Step]:
         if not self and not self._chat.messages:
             raise InvalidArgument("an empty context has no next token. Append something first.")
         ids = self._encode(text_or_ids, special=True, continuation=True)
         undo = self._open_turn()
         try:
-            with self._sequence.fork() as branch:
-                before, last = branch._tokens[-4:], len(branch) - 1
-                readouts = await Pass(branch, top=top, entropy=entropy).run(
-                    ids[:-1],
+            with nullcontext(self._sequence) if keep else self._sequence.fork() as sequence:
+                before, last = sequence._tokens[-4:], len(sequence) - 1
+                readouts = await Pass(sequence, top=top, entropy=entropy).run(
+                    ids if keep else ids[:-1],
                     readouts=range(last, last + len(ids)),
                     targets=[[token] for token in ids],
                 )
@@ -170,16 +275,12 @@ class Context:
             steps.append(Step(token, text, logprob, logprob, readout.top or [], readout.entropy))
         return steps
 
-    def close(self) -> None:
-        """Returns the pages now. Closing again is harmless, and so is never closing."""
-        self._sequence.close()
-        self._next = None
+    def _whole(self) -> list[int]:
+        """The tokens as the conversation counts them."""
+        return self._removed.restore(self._sequence._tokens)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _note(self) -> str:
+        return _check.json_text(_note.write(self._chat, self._removed, self._template), "template")
 
     def _encode(
         self, text_or_ids: str | Iterable[int], special: bool, continuation: bool = False
@@ -200,15 +301,16 @@ class Context:
         return self
 
     def _open_turn(self) -> Callable[[], None]:
-        if self._chat.awaits_turn(len(self)):
+        if self._chat.awaits_turn(len(self) + len(self._removed.indices)):
             return self._advance(None, [])
         return lambda: None
 
     def _advance(self, message: Message | None, ids: list[int]) -> Callable[[], None]:
         """Adds a message or opens a turn, then adds `ids`. Returns how to undo that."""
-        sequence, before = self._sequence, self._chat
+        sequence, before, removed = self._sequence, self._chat, self._removed
         sequence._check_open()
-        keep, new, after = before.advance(self.model, sequence._tokens, self._template, message)
+        whole, new, after = before.advance(self.model, self._whole(), self._template, message)
+        keep = removed.kept_length(whole)
         old = sequence._tokens[keep:]
         sequence.truncate(keep)
         try:
@@ -216,12 +318,12 @@ class Context:
         except BaseException:
             sequence.append(old)
             raise
-        self._chat, length = after, len(sequence)
+        self._chat, self._removed, length = after, removed.before(whole), len(sequence)
 
         def undo() -> None:
             untouched = self._chat is after and len(sequence) == length
             if untouched and sequence._handle is not None and not sequence._work:
                 sequence.truncate(keep).append(old)
-                self._chat = before
+                self._chat, self._removed = before, removed
 
         return undo

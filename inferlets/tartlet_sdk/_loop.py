@@ -20,6 +20,16 @@ async def ready(ticket: int) -> None:
         _waiters.pop(ticket, None)
 
 
+async def answer(pending: Any) -> Any:
+    """Waits for a `pending` or a `pending-sequence`, and takes its answer."""
+    ticket = pending.ticket()
+    try:
+        await ready(ticket)
+    finally:
+        forget(ticket)
+    return _wit.call(pending.take)
+
+
 def forget(ticket: int) -> None:
     """For work that has ended. Wakes whoever still waits for it."""
     _early.discard(ticket)

@@ -14,10 +14,5 @@ def emit(value: Any) -> None:
 async def receive() -> Any:
     """The client's next message, or None once it has closed its side."""
     with _wit.call(_wit.runtime.receive) as pending:
-        ticket = pending.ticket()
-        try:
-            await _loop.ready(ticket)
-        finally:
-            _loop.forget(ticket)
-        message = _wit.call(pending.take)
+        message = await _loop.answer(pending)
     return None if message is None else json.loads(message)

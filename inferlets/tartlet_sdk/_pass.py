@@ -59,7 +59,9 @@ class Pass:
         count = 1 if indices is None else len(indices)
         wanted = [] if targets is None else _flatten(targets, count)
         sequence._claim()
-        handle = self._handle = self._handle or self._create()
+        if self._handle is None or self._made_for is not sequence._handle:
+            self._handle = self._create()
+        handle = self._handle
         if places is not None:
             sequence._flush()
             handle.set_positions(places)
@@ -91,6 +93,7 @@ class Pass:
     def _create(self) -> Any:
         self._sequence._check_open()
         handle = _wit.call(_wit.forward.Pass.create, self._sequence._handle)
+        self._made_for = self._sequence._handle  # `compact` replaces it.
         configure(handle, self._sampler, self._top, self._entropy)
         return handle
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol, Self
 
-from tartlet_sdk import _check, _wit
+from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Closed
 from tartlet_sdk._model import Model, resolve
 
@@ -16,11 +16,16 @@ class Work(Protocol):
         """Cancels the work if it was abandoned, and says whether it was."""
 
 
-class Page:
-    """An immutable view of one page of a sequence."""
+class _Hold:
+    def _yield_to_change(self) -> bool:
+        return False
 
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+
+class Page:
+    """An immutable view of one page of a sequence. It keeps the page alive."""
+
+    def __init__(self, model: Model, handle: Any) -> None:
+        self._model, self._handle = model, handle
 
     @property
     def tokens(self) -> list[int]:
@@ -30,16 +35,77 @@ class Page:
     def positions(self) -> list[int]:
         return list(self._handle.positions())
 
+    @property
+    def visible(self) -> list[bool]:
+        return list(self._handle.visible())
+
 
 class Sequence:
     """Tokens and their KV, with no notion of text or turns. A `Pass` computes them."""
 
-    def __init__(self, model: Model | str | None = None) -> None:
+    def __init__(
+        self, model: Model | str | None = None, *, priority: int | None = None, cache: bool = True
+    ) -> None:
         model = resolve(model)
-        self._adopt(model, _wit.call(_wit.kv.Sequence.create, model._handle), [])
+        self._adopt(model, _wit.call(_wit.kv.Sequence.create, model._handle), [], packed=True)
+        if priority is not None:
+            self.set_priority(priority)
+        if not cache:
+            self._handle.set_prefix_cache(False)
 
-    def _adopt(self, model: Model, handle: Any, tokens: list[int]) -> None:
+    @classmethod
+    def join(cls, pages: Iterable[Page]) -> Self:
+        """A sequence of these pages, without a copy. They keep their positions and visibility."""
+        pages = list(pages)
+        for page in pages:
+            _check.instance(page, Page, "each page")
+        handle = _wit.call(_wit.kv.Sequence.join, [page._handle for page in pages])
+        return cls._around(pages[0]._model, handle)
+
+    @classmethod
+    async def load(
+        cls, name: str, model: Model | str | None = None, expect: Iterable[int] | None = None
+    ) -> Self:
+        """Restores a snapshot. With `expect`, its tokens must be a prefix of those."""
+        return (await cls._load(name, model, expect))[0]
+
+    @classmethod
+    async def take(cls, name: str, model: Model | str | None = None) -> Self:
+        """A fork of what is shared under a name."""
+        return (await cls._take(name, model))[0]
+
+    @staticmethod
+    def unshare(name: str, model: Model | str | None = None) -> None:
+        """Ends a share before its time, if there is one."""
+        _wit.call(_wit.kv.unshare, resolve(model)._handle, _check.text(name, "name"))
+
+    @classmethod
+    async def _load(
+        cls, name: str, model: Model | str | None, expect: Iterable[int] | None
+    ) -> tuple[Self, str]:
+        tokens = None if expect is None else _check.wholes(expect, "expect")
+        return await cls._fetch(_wit.kv.Sequence.load, name, resolve(model), tokens)
+
+    @classmethod
+    async def _take(cls, name: str, model: Model | str | None) -> tuple[Self, str]:
+        return await cls._fetch(_wit.kv.Sequence.take, name, resolve(model))
+
+    @classmethod
+    async def _fetch(cls, start: Any, name: str, model: Model, *more: Any) -> tuple[Self, str]:
+        with _wit.call(start, model._handle, _check.text(name, "name"), *more) as pending:
+            return cls._around(model, await _loop.answer(pending)), pending.note()
+
+    @classmethod
+    def _around(cls, model: Model, handle: Any) -> Self:
+        sequence = cls.__new__(cls)
+        sequence._adopt(model, handle, handle.tokens(), packed=False)
+        return sequence
+
+    def _adopt(self, model: Model, handle: Any, tokens: list[int], packed: bool) -> None:
         self.model, self._handle, self._tokens = model, handle, tokens
+        self._packed = (
+            packed  # Its pages are full and nothing is hidden: its length says if it fits.
+        )
         # How many tokens the host has. Fewer while appended ones wait to travel with the next
         # pass, which saves a host call; more while a stream has steps that it has not yet yielded.
         self._held = len(tokens)
@@ -55,9 +121,11 @@ class Sequence:
     def append(self, tokens: Iterable[int]) -> Self:
         ids, model = _check.tokens(tokens, self.model.vocab_size), self.model
         self._claim()
-        if (length := len(self._tokens) + len(ids)) > model._known_to_fit:
+        if (length := len(self._tokens) + len(ids)) > model._known_to_fit or not self._packed:
             _wit.call(self._handle.append, self._tokens[self._held :] + ids)
-            self._held = model._known_to_fit = length
+            self._held = length
+            if self._packed:
+                model._known_to_fit = length
         self._tokens += ids
         return self
 
@@ -65,7 +133,7 @@ class Sequence:
         """A branch that shares all pages, and copies one only when it writes to it."""
         self._flush()
         branch = Sequence.__new__(Sequence)
-        branch._adopt(self.model, _wit.call(self._handle.fork), self._tokens.copy())
+        branch._adopt(self.model, _wit.call(self._handle.fork), self._tokens.copy(), self._packed)
         if self._held > len(self._tokens):
             branch._handle.truncate(len(self._tokens))
         return branch
@@ -77,9 +145,62 @@ class Sequence:
         self._cut(length)
         return self
 
+    def set_priority(self, priority: int) -> Self:
+        """From 0 to 255, higher first. Later forks inherit it."""
+        self._check_open()
+        self._handle.set_priority(_check.whole(priority, "priority", 255))
+        return self
+
+    def hide(self, start: int, stop: int) -> Self:
+        """Later tokens don't see that range. Indices stay, and pages hidden whole go back."""
+        _check.whole(start, "start", _check.whole(stop, "stop", len(self)))
+        self._claim()
+        if start < stop:
+            self._flush()
+            _wit.call(self._handle.hide, start, stop)
+            self._packed = False
+        return self
+
     def pages(self) -> list[Page]:
+        """The pages that have a visible token."""
         with self.fork() as branch:
-            return [Page(handle) for handle in _wit.call(branch._handle.pages)]
+            return [Page(self.model, handle) for handle in _wit.call(branch._handle.pages)]
+
+    async def compact(self, keep: Iterable[int], renumber: bool = False) -> Self:
+        """Keeps only the tokens at these ascending indices, in as few pages as they need.
+
+        With `renumber`, their keys are turned to the positions 0, 1, 2 and so on.
+        """
+        indices = _check.wholes(keep, "keep")
+        self._claim()
+        self._flush()
+        hold = _Hold()
+        self._work = weakref.ref(hold)
+        try:
+            with _wit.call(self._handle.compact, indices, bool(renumber)) as pending:
+                handle = await _loop.answer(pending)
+        finally:
+            self._work = None
+        self._check_open()
+        _wit.drop(self._handle)
+        self._adopt(self.model, handle, [self._tokens[index] for index in indices], packed=True)
+        return self
+
+    async def save(self, name: str) -> None:
+        """Writes a durable snapshot, in place of any of that name."""
+        await self._export("save", name, "")
+
+    async def share(self, name: str, ttl: float = 600) -> None:
+        """Lets other runs `take` these pages, without a copy, for `ttl` seconds."""
+        await self._export("share", name, "", _check.number(ttl, "ttl"))
+
+    async def _export(self, method: str, name: str, note: str, *more: Any) -> None:
+        with self.fork() as branch:
+            pending = _wit.call(
+                getattr(branch._handle, method), _check.text(name, "name"), note, *more
+            )
+        with pending:
+            await _loop.answer(pending)
 
     def close(self) -> None:
         """Returns the pages now. Closing again is harmless, and so is never closing."""

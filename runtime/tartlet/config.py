@@ -75,6 +75,13 @@ class Settings:
     kv_tokens: int | None = _setting(
         None, whole(16), "N", "the size of the KV pool; by default it follows the free memory"
     )
+    swap_tokens: int | None = _setting(
+        None, whole(0), "N", "the size of the swap space; by default half of what is free"
+    )
+    prefix_cache_tokens: int | None = _setting(
+        None, whole(0), "N", "the most unused tokens that stay cached; 0 turns the cache off"
+    )
+    max_priority: int = _setting(255, whole(0, 255), "N", "higher priorities are lowered to this")
     step_tokens: int | None = _setting(
         None, whole(1), "N", "the most tokens in one step; by default 512, and 4096 on a GPU"
     )
@@ -83,7 +90,10 @@ class Settings:
         min(8, max(1, (os.cpu_count() or 1) // 4)), whole(1, 256), "N", "sandbox processes"
     )
     data_dir: str = _setting(
-        platformdirs.user_data_dir("tartlet"), _matching(".+", "a path"), "DIR", "holds the uploads"
+        platformdirs.user_data_dir("tartlet"),
+        _matching(".+", "a path"),
+        "DIR",
+        "holds uploads and snapshots",
     )
     guest_memory: int = _setting(256, whole(1, 4096), "MIB", "the memory of one guest")
     guest_cpu: float = _setting(
@@ -92,10 +102,15 @@ class Settings:
     guest_handles: int = _setting(16384, whole(16), "N", "the resources that one guest may hold")
     guest_output: int = _setting(64, whole(1), "MIB", "all that one run may emit, print and return")
     upload_size: int = _setting(64, whole(1, 900), "MIB", "the size of an upload or a request")
+    snapshot_space: int = _setting(16384, whole(0), "MIB", "the size of all snapshots together")
     host: str = _setting(
         "127.0.0.1", _matching(".+", "an address"), "H", "the address to listen on"
     )
     port: int = _setting(8642, whole(0, 65535), "P", "the port to listen on; 0 picks one")
+
+    @property
+    def data_path(self) -> Path:
+        return Path(self.data_dir).expanduser().absolute()
 
 
 SETTINGS = {setting.name: setting for setting in fields(Settings)}

@@ -1,6 +1,28 @@
-"""How a name that a user gives picks one of the served models."""
+"""What the names that users give refer to."""
 
-from tartlet.errors import TartletError
+import re
+from pathlib import Path
+
+from tartlet.config import Settings
+from tartlet.errors import TartletError, invalid
+from tartlet_backend.protocol.snapshot import SUFFIX
+
+
+def check_kv_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name):
+        raise invalid(
+            f"{name[:140]!r} can't be a name. Use up to 128 letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit."
+        )
+    return name
+
+
+def snapshot_folder(settings: Settings, tenant: str) -> Path:
+    return settings.data_path / "snapshots" / tenant
+
+
+def snapshot_path(settings: Settings, tenant: str, name: str) -> Path:
+    return snapshot_folder(settings, tenant) / (check_kv_name(name) + SUFFIX)
 
 
 def find_model(name: str | None, served: list[str]) -> str:

@@ -141,3 +141,28 @@ def test_bfloat16_products_equal_those_of_torch(llama, rows):
     torch.testing.assert_close(
         kernels.linear(weight, bias)(x).float(), expected, rtol=0.01, atol=0.01
     )
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_hidden_swapped_and_compacted_kv_on_every_kernel(kernels, tmp_path):
+    path, tokens = tiny.make_model(tmp_path, **MODELS["qwen3, wide heads, yarn"]), random_tokens(41)
+    driver = start(path, kernels, pages=4)
+    hidden = driver.create(tokens[:40])
+    driver.send(hide={"sequence": hidden, "start": 0, "stop": 19})
+    compacted, state = driver.fork(hidden, 40), {"tokens": tokens[19:40], "positions": range(21)}
+    driver.finish(driver.forward(driver.create([1] * 64)))
+    assert driver.engine.status().pages.swapped == 2
+    order = {"keep": range(19, 40), "shifts": [-19] * 21, "state": state}
+    driver.finish(driver.forward(compacted, compact=order))
+    mask = torch.ones(41, 41).tril().bool()
+    mask[40, :19] = False
+    expected = reference.logprobs(path, tokens, mask=mask)[40].tolist()
+    for sequence, index in (hidden, 40), (compacted, 21), (hidden, 40):
+        driver.send(truncate={"sequence": sequence, "length": index})
+        driver.append(sequence, tokens[40:])
+        for _ in range(2):  # The second runs the token again.
+            (result,) = driver.finish(
+                driver.forward(sequence, readouts=[index], targets=range(320))
+            )
+            assert list(result.target_logprobs) == pytest.approx(expected, abs=1e-3)
+    driver.close()

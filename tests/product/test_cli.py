@@ -16,8 +16,9 @@ from stack import TARTLET, TESTS, all_ended, cli, serve, wait_until
 FLAGS = '''"""Show the flags, 100% of them."""
 from typing import Annotated, Literal
 async def main(
-    name: Annotated[str, "who it is"], count: int = 1, scale: float | None = None, loud: bool = False,
-    polite: bool = True, words: list[str] = [], mode: Literal["a", "b"] = "a", extra: dict = {},
+    name: Annotated[str, "who it is"], count: int = 1, scale: float | None = None,
+    loud: bool = False, polite: bool = True, words: list[str] = [],
+    mode: Literal["a", "b"] = "a", extra: dict = {},
 ):
     print("to stderr")
     return locals()

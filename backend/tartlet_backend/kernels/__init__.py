@@ -33,7 +33,7 @@ class Kernels(Protocol):
         """Prepares a weight matrix, [outputs, inputs], for this device."""
 
     def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the keys and values of [..., PAGE_SIZE, 2, kv_heads, head_dim], without the 2."""
+        """Views of some blocks' keys and values, each [..., PAGE_SIZE, kv_heads, head_dim]."""
 
     def plan(self, batch: Batch) -> Any:
         """What `attend` needs to know of a batch, worked out once for all layers."""

@@ -12,8 +12,8 @@ from tartlet_backend.batch import Batch
 from tartlet_backend.kernels import Linear, numba_kernels, numba_matmul, threads
 from tartlet_backend.kernels.numba_kernels import LANES
 from tartlet_backend.kernels.reference import packed_linear
-from tartlet_backend.kv.pool import PAGE_SIZE
 from tartlet_backend.models.config import ModelConfig
+from tartlet_backend.protocol.layout import PAGE_SIZE
 
 THREADED_ROWS = 16  # With fewer, the small kernels are done before a second thread has started.
 _NO_NORMS = np.empty((0, 0), np.float32)

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from tartlet_backend.batch import Batch
 from tartlet_backend.kernels import Linear, triton_kernels, upload
-from tartlet_backend.kv.pool import PAGE_SIZE
 from tartlet_backend.models.config import ModelConfig
+from tartlet_backend.protocol.layout import PAGE_SIZE
 
 
 class Plan(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from tartlet_backend.batch import Batch
 from tartlet_backend.kernels import Rows, upload
 from tartlet_backend.kernels.gpu import Plan, TritonKernels
-from tartlet_backend.kv.pool import SCRAP_SLOT
+from tartlet_backend.kv.page import SCRAP_SLOT
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 MAX_PAGES = 1 << 19  # In the page tables of one batch. A larger batch runs without a graph.

@@ -1,10 +1,9 @@
 """The Numba programs. `cpu.py` calls them.
 
-A block of the cache is [2, kv_heads, page * dim]. Its keys lie by dimension, so that one vector holds
-a dimension of all the page's tokens and a score needs no sum across lanes. Its values lie by token.
-Compiled code is cached on disk and renewed when this file changes, but not when what it imports does.
+A block of the cache is [2, kv_heads, page * dim]. Its keys lie by dimension, so that one vector
+holds a dimension of all the page's tokens and a score needs no sum across lanes. Its values lie by
+token. Compiled code is cached, and renewed when this file changes but not when its imports do.
 """
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, call-arg"
 
 import numpy as np
 from numba import njit
@@ -12,7 +11,7 @@ from numba import njit
 from tartlet_backend.kernels import simd
 from tartlet_backend.kernels.simd import add_scaled, narrow, widen
 from tartlet_backend.kernels.threads import on_threads
-from tartlet_backend.kv.pool import PAGE_SIZE as PAGE
+from tartlet_backend.protocol.layout import PAGE_SIZE as PAGE
 
 LANES = 4  # Query heads that attend together, and so share each load of a key or a value.
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.

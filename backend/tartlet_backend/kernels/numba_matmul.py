@@ -3,7 +3,6 @@
 At a few rows, oneDNN waits for memory and then computes. This fetches the next weights meanwhile.
 Weights lie in panels of COLUMNS outputs, as [inputs / 2, COLUMNS, 2], and are read front to back.
 """
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, call-arg"
 
 from llvmlite import ir
 from numba import njit, types
@@ -31,7 +30,7 @@ class _BFloat(ir.Type):
 
 @intrinsic(prefer_literal=True)
 def _tile(typing, height, x, weights, out, pairs, out_stride, ahead, ahead_step):
-    """`height` rows times one panel, with all sums in registers. The others are addresses or bytes."""
+    """`height` rows times one panel, with all sums in registers. Addresses are integers."""
     rows = range(height.literal_value)
 
     def generate(context, builder, signature, arguments):

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from tartlet_backend.batch import Batch
 from tartlet_backend.kernels import Linear
-from tartlet_backend.kv.pool import PAGE_SIZE, ZERO_SLOT
+from tartlet_backend.kv.page import ZERO_SLOT
 from tartlet_backend.models.config import ModelConfig
+from tartlet_backend.protocol.layout import PAGE_SIZE
 
 GROUP_PAGES = 2048  # Bounds the KV that one attention call gathers.
 

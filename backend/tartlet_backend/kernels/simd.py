@@ -2,7 +2,6 @@
 
 Arrays are flat, and hold float32, or bfloat16 as int16.
 """
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, misc"
 
 from llvmlite import ir
 from numba import types

@@ -2,7 +2,6 @@
 
 Numba's `prange` would start a second pool, and the idle threads of each spin on the other's cores.
 """
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
 import ctypes
 

@@ -1,5 +1,4 @@
 """The Triton programs. `gpu.py` launches them and says what their arguments hold."""
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 import triton
 import triton.language as tl

@@ -1,62 +1,78 @@
-"""Pages, and the blocks of device memory that hold them."""
+"""The blocks of device memory and the slots of the swap space, and which page has which."""
 
-from dataclasses import dataclass, field
+import itertools
+from typing import TYPE_CHECKING
 
-PAGE_SIZE = 16
-NO_BLOCK = -1
-# Block 0 belongs to no page. One of its slots always holds zeros, for attention to read in place of
-# an invisible token; another takes the writes that nobody wants.
-ZERO_SLOT, SCRAP_SLOT = 0, 1
+from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, Page
+from tartlet_backend.kv.prefix_cache import PrefixCache
+from tartlet_backend.kv.store import Store
 
-
-@dataclass(eq=False, slots=True)
-class Page:
-    """Up to PAGE_SIZE tokens. It exists, and can be shared, before it has a block or any KV.
-
-    All holders see the same tokens before it, so whichever runs first computes it for all.
-    """
-
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    computed: int = 0  # Leading tokens whose KV is written, or will be by a launched step.
-    block: int = NO_BLOCK
-    references: int = 1
-    # Copy-on-write is lazy too: the first `inherited` tokens are copied from `source` when needed.
-    source: "Page | None" = None
-    inherited: int = 0
-    written_in: int = -1  # The number of the last step that wrote to it.
+if TYPE_CHECKING:
+    from tartlet_backend.kv.sequence import Sequence
 
 
 class Pool:
-    """Counts references to pages and hands out blocks."""
+    def __init__(self, store: Store, total: int, swap_total: int, cache_limit: int) -> None:
+        """All three sizes are in pages."""
+        self.store, self.total, self.swap_total = store, total, swap_total
+        self.cache = PrefixCache(cache_limit, self.release)
+        self.sequences: dict[Sequence, None] = {}
+        # Stacks, so that the same memory is used again and the rest is never touched.
+        self.free = list(reversed(range(RESERVED_BLOCKS, RESERVED_BLOCKS + total)))
+        self.free_slots: list[int] = []
+        self.slots_made = 0
+        self.clock = itertools.count()
+        self.epoch = 0  # Raised whenever KV that counted as computed is lost.
 
-    def __init__(self, total: int) -> None:
-        self.total = total
-        # A stack, so that the same memory is used again and the rest is never touched.
-        self.free = list(range(total, 0, -1))
-        # Raised whenever KV that counted as computed is lost.
-        self.epoch = 0
+    @property
+    def swapped(self) -> int:
+        return self.slots_made - len(self.free_slots)
 
     def place(self, page: Page) -> bool:
-        """Gives the page a block, if one is free."""
-        if not self.free:
+        """Gives the page a block, and its KV if that was swapped. Evicts, but swaps nothing out."""
+        if not self.free and not self.cache.evict():
             return False
+        if page.swap_slot != NOWHERE:
+            self.store.swap_in(page.swap_slot, self.free[-1])
+            self._free_slot(page)
         page.block = self.free.pop()
         return True
 
-    def copy_on_write(self, page: Page, fill: int) -> Page:
-        """Trades a reference to a shared page for a private page with its first tokens."""
-        return Page(page.tokens[:fill], page.positions[:fill], source=page, inherited=fill)
+    def swap_out(self, page: Page) -> bool:
+        if page.computed:
+            if not self.free_slots and self.slots_made < self.swap_total:
+                self.free_slots.append(self.slots_made)
+                self.slots_made += 1
+            if not self.free_slots:
+                return False
+            try:
+                self.store.swap_out(page.block, self.free_slots[-1])
+            except OSError:
+                return False
+            page.swap_slot = self.free_slots.pop()
+        self._free_block(page)
+        return True
 
     def release(self, page: Page) -> None:
         page.references -= 1
         if page.references == 0:
-            if page.block != NO_BLOCK:
-                self.free.append(page.block)
-                page.block = NO_BLOCK
+            self._free_block(page)
+            self._free_slot(page)
             self.release_source(page)
+        elif page.references == 1 and page.parent is not None:
+            self.cache.rest(page)
 
     def release_source(self, page: Page) -> None:
         source, page.source = page.source, None
         if source is not None:
             self.release(source)
+
+    def _free_block(self, page: Page) -> None:
+        if page.block != NOWHERE:
+            self.free.append(page.block)
+            page.block = NOWHERE
+
+    def _free_slot(self, page: Page) -> None:
+        if page.swap_slot != NOWHERE:
+            self.free_slots.append(page.swap_slot)
+            page.swap_slot = NOWHERE

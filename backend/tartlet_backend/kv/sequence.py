@@ -1,35 +1,56 @@
 """A token history as a list of views of pages."""
 
-from bisect import bisect_right
-from collections.abc import Iterable
+import copy
+import sys
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
-from tartlet_backend.kv.pool import PAGE_SIZE, Page, Pool
+from tartlet_backend.kv.page import GAP, Page
+from tartlet_backend.kv.pool import Pool
+from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
+
+ALL = sys.maxsize
 
 
-class Sequence:
+class Job(Protocol):
+    """Work that computes pages in the context in which they were made."""
+
+    done: bool
+
+    @property
+    def failure(self) -> tuple[str, str] | None: ...
+
+
+@dataclass(slots=True)
+class Standing:
+    """What the scheduler remembers of a sequence from one request to the next."""
+
+    waited: int = 0  # Steps in a row that left it out.
+    boost: int = 0  # The priority that waiting has earned it,
+    served: int = 0  # and the steps that it has had since.
+
+
+class Sequence(Layout):
     """Changes take effect at once and can't fail: none of them needs device memory."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, priority: int, scope: Hashable | None) -> None:
+        """`scope` names the prefix cache's tree that it uses, if any."""
+        super().__init__()
+        self.pool, self.priority, self.scope = pool, priority, scope
         self.pages: list[Page] = []
-        self.starts = [0]  # The index of each page's first token, and then the length.
-        self.visible: list[int] = []  # For each page, a bit for each token that later ones see.
+        self.plain = ALL  # Before this index, the KV follows from the token ids alone.
+        self.awaits: list[Job] = []
+        self.standing, self.used_at = Standing(), next(pool.clock)
         self._computed_pages = 0  # At least so many leading pages are computed, in `_epoch`.
         self._epoch = pool.epoch
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def fill(self, number: int) -> int:
-        return self.starts[number + 1] - self.starts[number]
-
-    def page_of(self, index: int) -> int:
-        return bisect_right(self.starts, index) - 1
+        self._path: list[Page] = []  # The cache's node for each of its leading pages.
+        pool.sequences[self] = None
 
     def offset_of(self, index: int) -> int:
-        """Where a token lies when the pages are laid end to end, gaps included."""
+        """Where a token lies when the pages are laid end to end, each PAGE_SIZE wide."""
         number = self.page_of(index)
-        return number * PAGE_SIZE + index - self.starts[number]
+        return number * PAGE_SIZE + min(index - self.starts[number], PAGE_SIZE - 1)
 
     def first_waiting_page(self) -> int:
         """The number of the first page with a token to compute, or else the number of pages."""
@@ -39,54 +60,105 @@ class Sequence:
         self._computed_pages, self._epoch = number, self.pool.epoch
         return number
 
+    def waiting_tokens(self) -> int:
+        numbers = range(self.first_waiting_page(), len(self.pages))
+        return sum(max(0, self.fill(number) - self._have(self.pages[number])) for number in numbers)
+
     def append(self, tokens: Iterable[int], positions: Iterable[int] = ()) -> None:
-        tokens = list(tokens)
+        """Without positions, the last token must not lie in a gap."""
+        tokens, length = list(tokens), len(self)
         if not (positions := list(positions)):
             first = self.pages[-1].positions[self.fill(len(self.pages) - 1) - 1] + 1 if self else 0
             positions = list(range(first, first + len(tokens)))
-        done = 0
-        while done < len(tokens):
-            page = self._writable_page()
-            fill = len(page.tokens)
-            count = min(PAGE_SIZE - fill, len(tokens) - done)
-            page.tokens += tokens[done : done + count]
-            page.positions += positions[done : done + count]
-            self.visible[-1] |= ((1 << count) - 1) << fill
-            self.starts[-1] += count
-            done += count
+        elif self.plain == ALL:
+            moved = (index for index, place in enumerate(positions, length) if place != index)
+            self.plain = next(moved, ALL)
+        if room := self.room() if tokens else 0:
+            page = self._own_last_page()
+            page.tokens += tokens[:room]
+            page.positions += positions[:room]
+        for at in range(room, len(tokens), PAGE_SIZE):
+            self.pages.append(Page(tokens[at : at + PAGE_SIZE], positions[at : at + PAGE_SIZE]))
+        self.grow(len(tokens))
 
     def fork(self, length: int) -> "Sequence":
-        branch = Sequence(self.pool)
-        branch.pages, branch.starts = self.pages.copy(), self.starts.copy()
-        branch.visible = self.visible.copy()
-        branch._computed_pages, branch._epoch = self._computed_pages, self._epoch
+        branch = copy.copy(self)
+        for name in ("pages", "starts", "visible", "awaits", "_path"):
+            setattr(branch, name, getattr(self, name).copy())
+        branch.standing, branch.used_at = Standing(), next(self.pool.clock)
         for page in branch.pages:
             page.references += 1
+        self.pool.sequences[branch] = None
         branch.truncate(length)
         return branch
 
     def truncate(self, length: int) -> None:
-        kept = self.page_of(length - 1) + 1
-        for page in reversed(self.pages[kept:]):
-            self.pool.release(page)
-        del self.pages[kept:], self.visible[kept:]
-        self.starts[kept:] = [length]
-        if kept:
-            self.visible[-1] &= (1 << self.fill(kept - 1)) - 1
-        self._computed_pages = min(self._computed_pages, kept)
+        super().truncate(length)
+        del self._path[length // PAGE_SIZE :]
+        if length <= self.plain:
+            self.plain = ALL
 
-    def _writable_page(self) -> Page:
-        """The last page, made private and cut to this sequence's view of it, or a new one."""
+    def hide(self, start: int, stop: int) -> None:
+        """All its tokens must be computed, or be in the hands of a job that it awaits."""
+        if start < stop:
+            self.plain = min(self.plain, start)
+            del self._path[start // PAGE_SIZE :]
+            super().hide(start, stop)
+
+    def adopt(self, other: "Sequence", numbers: Iterable[int]) -> None:
+        """Appends pages of another sequence as they are. The same holds for them as for `hide`."""
+        for number in numbers:
+            self.plain = min(self.plain, len(self))
+            other.pages[number].references += 1
+            self.pages.append(other.pages[number])
+            self.add_page(other.fill(number), other.visible[number])
+        self.awaits += [job for job in other.awaits if job not in self.awaits]
+
+    def close(self) -> None:
+        self.truncate(0)
+        self.pool.sequences.pop(self, None)
+
+    def meet_cache(self) -> int:
+        """Offers its full pages, and trades waiting ones for the cache's. Counts those tokens."""
+        cache, path, gained = self.pool.cache, self._path, 0
+        end = min(len(self), self.plain) // PAGE_SIZE
+        if end <= len(path) or self.scope is None or not cache.limit:
+            return 0
+        while path and path[-1].parent is None:  # Evicted meanwhile.
+            path.pop()
+        released = []
+        for number in range(len(path), end):
+            own = self.pages[number]
+            path.append(node := cache.match(path[-1] if path else cache.root(self.scope), own))
+            if node is not own and own.computed < PAGE_SIZE and own.computed <= node.computed:
+                gained += PAGE_SIZE - self._have(own)
+                cache.hold(node)
+                self.pages[number] = node
+                released.append(own)
+        for page in released:  # Only now: letting go can evict, and cut the path.
+            self.pool.release(page)
+        return gained
+
+    @staticmethod
+    def _have(page: Page) -> int:
+        if page.computed or page.source is None:
+            return page.computed
+        return min(page.inherited, page.source.computed)
+
+    def _replace(self, first: int, end: int, gap: bool) -> None:
+        for page in reversed(self.pages[first:end]):
+            self.pool.release(page)
+        self.pages[first:end] = [GAP] * gap
+        self._computed_pages = min(self._computed_pages, first)
+
+    def _own_last_page(self) -> Page:
+        """The last page, made private and cut to this sequence's view of it."""
         last = len(self.pages) - 1
-        if last < 0 or (fill := self.fill(last)) == PAGE_SIZE:
-            self.pages.append(Page())
-            self.starts.append(self.starts[-1])
-            self.visible.append(0)
-            return self.pages[-1]
+        page, fill = self.pages[last], self.fill(last)
         self._computed_pages = min(self._computed_pages, last)
-        page = self.pages[last]
-        if page.references > 1:
-            page = self.pages[last] = self.pool.copy_on_write(page, fill)
+        if page.references > 1:  # The copy takes over this sequence's reference.
+            page = Page(page.tokens[:fill], page.positions[:fill], source=page, inherited=fill)
+            self.pages[last] = page
         elif fill < len(page.tokens):
             del page.tokens[fill:], page.positions[fill:]
             page.computed = min(page.computed, fill)

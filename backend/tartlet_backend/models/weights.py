@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from tartlet_backend.models.config import ModelError
@@ -10,6 +11,7 @@ from tartlet_backend.models.config import ModelError
 
 class Weights:
     def __init__(self, files: list[Path]) -> None:
+        self._digests: dict[str, str] = {}
         self._files: dict[str, Path] = {}
         for file in files:
             try:
@@ -34,4 +36,10 @@ class Weights:
             )
         if tensor.shape != shape:
             raise ModelError(f"{name} has shape {tuple(tensor.shape)}; config.json says {shape}.")
+        self._digests[name] = xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
         return tensor
+
+    def digest(self) -> str:
+        """Of the tensors read so far that KV depends on, however they are split into files."""
+        listed = [f"{n} {d}" for n, d in sorted(self._digests.items()) if n != "lm_head.weight"]
+        return xxhash.xxh3_128_hexdigest("\n".join(listed).encode())

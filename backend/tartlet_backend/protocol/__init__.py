@@ -10,6 +10,14 @@ GRPC_OPTIONS = [
 ]
 
 
+class Refusal(Exception):
+    """An error for a guest or a client: a kind, and a message that names the way out."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+
 @dataclass(frozen=True)
 class BackendOptions:
     """Given to a backend process at its start. None lets the backend choose."""
@@ -20,3 +28,6 @@ class BackendOptions:
     kv_tokens: int | None = None
     step_tokens: int | None = None
     threads: int | None = None
+    swap_tokens: int | None = None
+    swap_dir: str | None = None
+    prefix_cache_tokens: int | None = None

@@ -53,11 +53,13 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("check",)
+    CHECK_FIELD_NUMBER: _ClassVar[int]
+    check: bool
+    def __init__(self, check: _Optional[bool] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("pages", "steps", "computed_tokens")
+    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems")
     class Pages(_message.Message):
         __slots__ = ("total", "free", "cached", "in_use", "swapped")
         TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -71,13 +73,26 @@ class Status(_message.Message):
         in_use: int
         swapped: int
         def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., swapped: _Optional[int] = ...) -> None: ...
+    class Sequences(_message.Message):
+        __slots__ = ("idle", "queued", "active")
+        IDLE_FIELD_NUMBER: _ClassVar[int]
+        QUEUED_FIELD_NUMBER: _ClassVar[int]
+        ACTIVE_FIELD_NUMBER: _ClassVar[int]
+        idle: int
+        queued: int
+        active: int
+        def __init__(self, idle: _Optional[int] = ..., queued: _Optional[int] = ..., active: _Optional[int] = ...) -> None: ...
     PAGES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     pages: Status.Pages
     steps: int
     computed_tokens: int
-    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ...) -> None: ...
+    sequences: Status.Sequences
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("commands", "settled")
@@ -88,7 +103,7 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., settled: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit")
+    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute")
     OPEN_RUN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_RUN_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +114,11 @@ class Command(_message.Message):
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
+    HIDE_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURE_FIELD_NUMBER: _ClassVar[int]
+    UNSHARE_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_FIELD_NUMBER: _ClassVar[int]
     open_run: OpenRun
     close_run: int
     create: Create
@@ -109,7 +129,12 @@ class Command(_message.Message):
     forward: Forward
     cancel: int
     credit: Credit
-    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
+    hide: Hide
+    join: Join
+    configure: Configure
+    unshare: Unshare
+    compute: int
+    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ...) -> None: ...
 
 class OpenRun(_message.Message):
     __slots__ = ("run", "priority", "tenant")
@@ -157,6 +182,99 @@ class Truncate(_message.Message):
     length: int
     def __init__(self, sequence: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
+class Hide(_message.Message):
+    __slots__ = ("sequence", "start", "stop")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    start: int
+    stop: int
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("sequence", "parts")
+    class Part(_message.Message):
+        __slots__ = ("sequence", "page")
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        PAGE_FIELD_NUMBER: _ClassVar[int]
+        sequence: int
+        page: int
+        def __init__(self, sequence: _Optional[int] = ..., page: _Optional[int] = ...) -> None: ...
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    parts: _containers.RepeatedCompositeFieldContainer[Join.Part]
+    def __init__(self, sequence: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Join.Part, _Mapping]]] = ...) -> None: ...
+
+class Configure(_message.Message):
+    __slots__ = ("sequence", "priority", "prefix_cache")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    priority: int
+    prefix_cache: bool
+    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ...) -> None: ...
+
+class Unshare(_message.Message):
+    __slots__ = ("run", "name")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    name: str
+    def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+
+class State(_message.Message):
+    __slots__ = ("tokens", "positions", "hidden", "note")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    hidden: _containers.RepeatedScalarFieldContainer[int]
+    note: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ...) -> None: ...
+
+class Compact(_message.Message):
+    __slots__ = ("keep", "shifts", "state")
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    SHIFTS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    keep: _containers.RepeatedScalarFieldContainer[int]
+    shifts: _containers.RepeatedScalarFieldContainer[int]
+    state: State
+    def __init__(self, keep: _Optional[_Iterable[int]] = ..., shifts: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("path", "space", "state")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SPACE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    space: int
+    state: State
+    def __init__(self, path: _Optional[str] = ..., space: _Optional[int] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("path", "expect")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    EXPECT_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    expect: State
+    def __init__(self, path: _Optional[str] = ..., expect: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("name", "seconds", "state")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    seconds: float
+    state: State
+    def __init__(self, name: _Optional[str] = ..., seconds: _Optional[float] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
+
 class Sampler(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
@@ -172,7 +290,7 @@ class Sampler(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Forward(_message.Message):
-    __slots__ = ("id", "sequence", "readouts", "sampler", "top", "entropy", "targets", "generate")
+    __slots__ = ("id", "sequence", "readouts", "sampler", "top", "entropy", "targets", "generate", "compact", "save", "load", "share", "take")
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     READOUTS_FIELD_NUMBER: _ClassVar[int]
@@ -181,6 +299,11 @@ class Forward(_message.Message):
     ENTROPY_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     GENERATE_FIELD_NUMBER: _ClassVar[int]
+    COMPACT_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    TAKE_FIELD_NUMBER: _ClassVar[int]
     id: int
     sequence: int
     readouts: _containers.RepeatedScalarFieldContainer[int]
@@ -189,7 +312,12 @@ class Forward(_message.Message):
     entropy: bool
     targets: _containers.RepeatedScalarFieldContainer[int]
     generate: Generate
-    def __init__(self, id: _Optional[int] = ..., sequence: _Optional[int] = ..., readouts: _Optional[_Iterable[int]] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., top: _Optional[int] = ..., entropy: _Optional[bool] = ..., targets: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ...) -> None: ...
+    compact: Compact
+    save: Save
+    load: Load
+    share: Share
+    take: str
+    def __init__(self, id: _Optional[int] = ..., sequence: _Optional[int] = ..., readouts: _Optional[_Iterable[int]] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., top: _Optional[int] = ..., entropy: _Optional[bool] = ..., targets: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., compact: _Optional[_Union[Compact, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., take: _Optional[str] = ...) -> None: ...
 
 class Generate(_message.Message):
     __slots__ = ("max_tokens", "stop_tokens", "credit", "report_every")
@@ -220,7 +348,7 @@ class Results(_message.Message):
     def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error")
+    __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error", "state", "starts", "visible")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +360,9 @@ class Progress(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    VISIBLE_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
@@ -243,7 +374,10 @@ class Progress(_message.Message):
     cached_tokens: int
     done: bool
     error: Error
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampled_logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., entropies: _Optional[_Iterable[float]] = ..., target_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., done: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    state: State
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    visible: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampled_logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., entropies: _Optional[_Iterable[float]] = ..., target_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., done: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., visible: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message")

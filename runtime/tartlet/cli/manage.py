@@ -4,15 +4,12 @@ import json
 import shlex
 import time
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tartlet.cli.options import add_command, add_server, connect, read_settings
+from tartlet.cli.options import add_command, add_data_options, add_server, any_daemon, connect
 from tartlet.cli.output import EventPrinter, print_table
-from tartlet.client.synchronous import Client
-from tartlet.errors import TartletError, invalid
-from tartlet.private import private_daemon
+from tartlet.errors import invalid
 
 TEMPLATE = '''"""Answer a question, streaming the text."""
 
@@ -29,11 +26,11 @@ async def main(prompt: str, max_tokens: int = 128) -> str:
 
 def add_commands(commands: Any) -> None:
     add_command(commands, "new", new).add_argument("path", metavar="FILE")
-    functions = {"upload": upload, "list": list_, "remove": remove, "ps": ps}
+    functions: dict[str, Any] = {"upload": upload, "list": list_, "remove": remove, "ps": ps}
     functions |= {"kill": kill, "logs": logs, "status": status}
     parsers = {name: add_command(commands, name, function) for name, function in functions.items()}
     for name, parser in parsers.items():
-        add_server(parser)
+        (add_data_options if name == "list" else add_server)(parser)
         if name in ("list", "ps", "logs", "status"):
             parser.add_argument("--json", action="store_true", help="print JSON")
     parsers["upload"].add_argument(
@@ -44,6 +41,7 @@ def add_commands(commands: Any) -> None:
     parsers["ps"].add_argument(
         "-a", "--all", action="store_true", help="also those that have ended"
     )
+    parsers["status"].add_argument("--check", action="store_true", help="account for every page")
     parsers["kill"].add_argument("id", metavar="RUN")
     parsers["logs"].add_argument("id", metavar="RUN")
     parsers["logs"].add_argument("-f", "--follow", action="store_true", help="go on until it ends")
@@ -70,13 +68,8 @@ def upload(options: Namespace) -> None:
 
 def list_(options: Namespace) -> None:
     """Show the uploads and the library."""
-    try:
-        inferlets = _ask(connect(options), "GET", "inferlets")["inferlets"]
-    except TartletError as error:
-        if options.server or error.kind != "unreachable":
-            raise
-        with private_daemon(replace(read_settings(options), model=())) as url:
-            inferlets = _ask(Client(url), "GET", "inferlets")["inferlets"]
+    with any_daemon(options) as client:
+        inferlets = client._ask("GET", "inferlets")["inferlets"]
     if options.json:
         return print(json.dumps(inferlets))
     rows = ([i["name"], i["origin"], i["summary"]] for i in inferlets)
@@ -85,12 +78,12 @@ def list_(options: Namespace) -> None:
 
 def remove(options: Namespace) -> None:
     """Remove an upload, or one version of it."""
-    _ask(connect(options), "DELETE", "inferlets", options.name)
+    connect(options)._ask("DELETE", "inferlets", options.name)
 
 
 def ps(options: Namespace) -> None:
     """Show the running inferlets."""
-    runs = _ask(connect(options), "GET", "runs", params={"all": options.all})["runs"]
+    runs = connect(options)._ask("GET", "runs", params={"all": options.all})["runs"]
     if options.json:
         return print(json.dumps(runs))
     rows = (
@@ -107,7 +100,7 @@ def ps(options: Namespace) -> None:
 
 def kill(options: Namespace) -> None:
     """End a run."""
-    _ask(connect(options), "DELETE", "runs", options.id)
+    connect(options)._ask("DELETE", "runs", options.id)
 
 
 def logs(options: Namespace) -> None:
@@ -121,11 +114,24 @@ def logs(options: Namespace) -> None:
     printer.end_line()
 
 
-def status(options: Namespace) -> None:
+def status(options: Namespace) -> int:
     """Show a daemon's models and their pages."""
-    answer = connect(options).status()
+    answer = connect(options)._ask("GET", "status", params={"check": options.check})
+    problems = [
+        f"{model['name']}: {problem}"
+        for model in (answer["models"] if options.check else ())
+        for problem in model.get("problems", [f"it is {model['state']}, and can't be checked"])
+    ]
     if options.json:
-        return print(json.dumps(answer))
+        print(json.dumps(answer))
+    else:
+        _print_status(answer)
+        if options.check:
+            print("\n".join(problems) or "check: every page is accounted for")
+    return int(bool(problems))
+
+
+def _print_status(answer: dict[str, Any]) -> None:
     facts, pages = (
         ["name", "state", "device", "dtype"],
         ["total", "free", "cached", "in_use", "swapped"],
@@ -140,7 +146,3 @@ def status(options: Namespace) -> None:
     )
     runs = sum(worker["runs"] for worker in answer["workers"])
     print(f"\nworkers: {len(answer['workers'])}, runs: {runs}")
-
-
-def _ask(client: Client, method: str, *path: str, **more: Any) -> Any:
-    return client._send(client._request(method, *path, **more))

@@ -2,12 +2,15 @@
 
 import argparse
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from tartlet.client.synchronous import Client
 from tartlet.config import SETTINGS, Settings, flag, load_settings
-from tartlet.errors import invalid, suggestion
+from tartlet.errors import TartletError, invalid, suggestion
+from tartlet.private import private_daemon
 
 DEFAULT_SERVER = f"http://{Settings.host}:{Settings.port}"
 
@@ -77,3 +80,30 @@ def add_server(parser: Parser, help: str = f"the daemon (default: {DEFAULT_SERVE
 
 def connect(options: argparse.Namespace) -> Client:
     return Client(options.server or DEFAULT_SERVER)
+
+
+def add_data_options(parser: Parser) -> None:
+    """For the commands that also work without a running daemon."""
+    add_server(
+        parser, f"the daemon (default: {DEFAULT_SERVER}, or if none is there, a private one)"
+    )
+    parser.add_argument("--data-dir", metavar="DIR", help="use this folder, and no running daemon")
+
+
+@contextmanager
+def any_daemon(options: argparse.Namespace) -> Iterator[Client]:
+    if not options.data_dir:
+        with connect(options) as client:
+            if options.server or _answers(client):
+                yield client
+                return
+    with private_daemon(replace(read_settings(options), model=())) as url, Client(url) as client:
+        yield client
+
+
+def _answers(client: Client) -> bool:
+    try:
+        client.status()
+    except TartletError as error:
+        return error.kind != "unreachable"
+    return True

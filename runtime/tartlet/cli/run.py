@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     if is_path(name):
         read_program(Path(name))  # A mistyped path shouldn't wait for a daemon.
     with _client(options, load_models=not {"-h", "--help"} & set(flags)) as client:
-        inferlet = client._send(client._request("GET", "inferlets", client._ref(name)))
+        inferlet = client._ask("GET", "inferlets", client._ref(name))
         args = parse_flags(name, inferlet, flags, args)
         client = client.options(priority=options.priority, timeout=options.timeout)
         with client.launch(inferlet["ref"], **args) as handle:

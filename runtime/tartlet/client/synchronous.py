@@ -32,7 +32,7 @@ class Client(BaseClient):
         return Run(self, self._events(self._run_request(self._ref(inferlet), args, stream=True)))
 
     def status(self) -> dict[str, Any]:
-        return dict(self._send(self._request("GET", "status")))
+        return dict(self._ask("GET", "status"))
 
     def close(self) -> None:
         self._http.close()
@@ -47,6 +47,9 @@ class Client(BaseClient):
         if is_path(inferlet):
             return str(self._send(self._file_request("POST", inferlet))["ref"])
         return str(inferlet)
+
+    def _ask(self, method: str, *path: str, **more: Any) -> Any:
+        return self._send(self._request(method, *path, **more))
 
     def _send(self, request: httpx.Request) -> Any:
         with self._reaching():
@@ -83,7 +86,7 @@ class Run(BaseRun):
         self._client._send(self._client._json_request(value, "runs", self.id, "input"))
 
     def close_input(self) -> None:
-        self._client._send(self._client._request("DELETE", "runs", self.id, "input"))
+        self._client._ask("DELETE", "runs", self.id, "input")
 
     def result(self) -> Any:
         """Waits for the end, skipping output that was not read."""
@@ -94,7 +97,7 @@ class Run(BaseRun):
     def cancel(self) -> None:
         """Ends the run; `result` then raises an error of kind `cancelled`."""
         if not self._ending:
-            self._client._send(self._client._request("DELETE", "runs", self.id))
+            self._client._ask("DELETE", "runs", self.id)
 
     def __enter__(self) -> Self:
         return self

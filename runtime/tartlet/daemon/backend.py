@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Backend:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.state, self.address = name, "loading", ""
-        given = asdict(settings) | {"model": name}
+        given = asdict(settings) | {"model": name, "swap_dir": str(settings.data_path)}
         self._options = {option.name: given[option.name] for option in fields(BackendOptions)}
         self._process: Process | None = None
         self._channel: grpc.aio.Channel | None = None
@@ -54,7 +54,7 @@ class Backend:
         if self._failure:
             raise TartletError(self._failure.kind, self._failure.message)
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self, check: bool) -> dict[str, Any]:
         pid = self._process.pid if self._process else None
         status = {"name": self.name, "state": self.state, "backend_pid": pid} | self._facts
         if self._failure:
@@ -62,13 +62,15 @@ class Backend:
         if self.state == "ready":
             try:
                 stub = backend_pb2_grpc.BackendStub(self._channel)
-                answer = await stub.GetStatus(pb.StatusRequest(), timeout=60)
+                answer = await stub.GetStatus(pb.StatusRequest(check=check), timeout=60)
             except grpc.RpcError:
                 return status | {"state": "unresponsive"}
-            pages = {f.name: getattr(answer.pages, f.name) for f in answer.pages.DESCRIPTOR.fields}
-            status |= {
-                "pages": pages,
-                "steps": answer.steps,
-                "computed_tokens": answer.computed_tokens,
-            }
+            status |= {"pages": _counts(answer.pages), "sequences": _counts(answer.sequences)}
+            status |= {"steps": answer.steps, "computed_tokens": answer.computed_tokens}
+            if check:
+                status["problems"] = list(answer.problems)
         return status
+
+
+def _counts(message: Any) -> dict[str, int]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

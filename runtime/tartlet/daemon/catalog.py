@@ -4,7 +4,6 @@ import asyncio
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tartlet import files
@@ -42,7 +41,7 @@ class Catalog:
     ) -> None:
         """`describe` calls a program's export of that name, for a tenant."""
         self._limit, self._describe = settings.upload_size << 20, describe
-        self._uploads = Uploads(Path(settings.data_dir).expanduser().absolute())
+        self._uploads = Uploads(settings.data_path)
         self._library = {
             path.stem: read_program(path) for path in sorted(files.LIBRARY.glob("*.py"))
         }

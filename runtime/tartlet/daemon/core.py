@@ -79,10 +79,10 @@ class Daemon:
         loaded = all(backend.state == "ready" for backend in self.backends.values())
         return loaded and any(worker.alive for worker in self.workers)
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self, check: bool) -> dict[str, Any]:
         return {
             "version": version("tartlet"),
-            "models": await asyncio.gather(*(b.status() for b in self.backends.values())),
+            "models": await asyncio.gather(*(b.status(check) for b in self.backends.values())),
             "workers": [{"pid": w.pid, "runs": len(w.records)} for w in self.workers if w.alive],
         }
 

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tartlet.errors import TartletError, invalid
+from tartlet_backend.protocol import Refusal
 
 T = TypeVar("T")
 STATUS = {
@@ -24,6 +25,15 @@ STATUS = {
     "backend-lost": 503,
 }
 GUEST_FAILED = 422
+TENANT = "default"
+
+
+def raw_body(media_type: str, schema: dict[str, str]) -> dict[str, Any]:
+    """For the OpenAPI page of a route that reads its body itself."""
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
+
+
+FILE_BODY = raw_body("application/octet-stream", {"type": "string", "format": "binary"})
 
 
 def answer(value: Any, status: int = 200) -> Response:
@@ -60,6 +70,10 @@ def install(app: FastAPI, limit_mib: int) -> None:
     async def refuse(request: Request, error: TartletError) -> Response:
         return refusal(error)
 
+    @app.exception_handler(Refusal)
+    async def pass_on(request: Request, error: Refusal) -> Response:
+        return refusal(TartletError(error.kind, error.message))
+
     @app.exception_handler(ClientDisconnect)
     async def give_up(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=499)
@@ -81,6 +95,8 @@ def install(app: FastAPI, limit_mib: int) -> None:
 
 
 class _BodyLimit:
+    """A route can set another limit, and its setting, as `body_limit` in the scope."""
+
     def __init__(self, app: ASGIApp, limit_mib: int) -> None:
         self._app, self._limit_mib = app, limit_mib
 
@@ -91,10 +107,9 @@ class _BodyLimit:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
-            if size > self._limit_mib << 20:
-                raise HTTPException(
-                    413, f"a request may have {self._limit_mib} MiB (--upload-size)."
-                )
+            limit, setting = scope.get("body_limit", (self._limit_mib << 20, "--upload-size"))
+            if size > limit:
+                raise HTTPException(413, f"this request may have {limit >> 20} MiB ({setting}).")
             return message
 
         await self._app(scope, counted, send)

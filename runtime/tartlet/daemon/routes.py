@@ -13,13 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from tartlet.daemon import http
 from tartlet.daemon.core import Daemon
-from tartlet.daemon.http import answer
+from tartlet.daemon.http import FILE_BODY, TENANT, answer
 from tartlet.daemon.records import Record
+from tartlet.daemon.snapshot_routes import add_snapshot_routes
 from tartlet.errors import invalid
 from tartlet.files import parse_json
 from tartlet.program import Program
 
-TENANT = "default"
 Filename = Annotated[str | None, Query(max_length=255, description="The name for tracebacks.")]
 
 
@@ -39,6 +39,7 @@ def create_app(daemon: Daemon) -> FastAPI:
     http.install(app, daemon.settings.upload_size)
     _add_run_routes(app, daemon)
     _add_inferlet_routes(app, daemon)
+    add_snapshot_routes(app, daemon.settings)
 
     @app.get("/health")
     async def health() -> Response:
@@ -48,24 +49,23 @@ def create_app(daemon: Daemon) -> FastAPI:
         )
 
     @app.get("/v1/status")
-    async def status() -> Response:
-        """The models with their pages, and the workers."""
-        return answer(await daemon.status())
+    async def status(check: bool = False) -> Response:
+        """The models with their pages, and the workers. `check` accounts for every page."""
+        return answer(await daemon.status(check))
 
     return app
 
 
 def _add_inferlet_routes(app: FastAPI, daemon: Daemon) -> None:
     catalog = daemon.catalog
-    file_body = _raw_body("application/octet-stream", {"type": "string", "format": "binary"})
 
-    @app.put("/v1/inferlets/{name}", openapi_extra=file_body)
+    @app.put("/v1/inferlets/{name}", openapi_extra=FILE_BODY)
     async def upload(name: str, request: Request, filename: Filename = None) -> Response:
         """Stores Python source, a zip with main.py, or a WebAssembly component."""
         program = Program(filename or f"{name}.py", await request.body())
         return answer((await catalog.add(TENANT, name, program)).to_json())
 
-    @app.post("/v1/inferlets", openapi_extra=file_body)
+    @app.post("/v1/inferlets", openapi_extra=FILE_BODY)
     async def send_unnamed(request: Request, filename: Filename = None) -> Response:
         """Takes a file without storing it. Run it soon, by the `ref` of the answer."""
         program = Program(filename or "inferlet.py", await request.body())
@@ -132,7 +132,7 @@ def _add_run_routes(app: FastAPI, daemon: Daemon) -> None:
         return _Events(records.get(TENANT, id), last_event_id or cursor, follow, owns_run=False)
 
     @app.post(
-        "/v1/runs/{id}/input", status_code=204, openapi_extra=_raw_body("application/json", {})
+        "/v1/runs/{id}/input", status_code=204, openapi_extra=http.raw_body("application/json", {})
     )
     async def send(id: str, request: Request) -> None:
         """The body, any JSON value but null, is the guest's next message."""
@@ -145,10 +145,6 @@ def _add_run_routes(app: FastAPI, daemon: Daemon) -> None:
     async def close_input(id: str) -> None:
         """Tells the guest that no more messages will come."""
         records.get(TENANT, id).deliver(None)
-
-
-def _raw_body(media_type: str, schema: dict[str, str]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 class _Events(StreamingResponse):

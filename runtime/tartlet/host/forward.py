@@ -65,25 +65,21 @@ class Work(Resource):
 
     def _submit(self, **fields: Any) -> int:
         self._id, self._ticket, self._error = next(self._link.ids), next(self.run.tickets), None
-        self._link.listeners[self._id] = self._receive
         self._holding, self._sequence.abort = True, self._abort
         options = {"sampler": self._sampler, "top": self._top, "entropy": self._entropy}
-        self._link.send(forward={"id": self._id, "sequence": self._sequence.id} | options | fields)
+        names = {"id": self._id, "sequence": self._sequence.id}
+        self._link.submit(names | options | fields, self._receive)
         return self._ticket
 
     def _receive(self, progress: pb.Progress) -> None:
         """Takes results from the backend."""
-
-    def _stop_listening(self, cancel: bool) -> None:
-        if self._link.listeners.pop(self._id, None) and cancel:
-            self._link.send(cancel=self._id)
 
     def _release(self) -> None:
         self._holding, self._sequence.abort = False, None
 
     def _abort(self, error: TartletError) -> None:
         """Ends the work, and takes back what the guest has not seen."""
-        self._stop_listening(cancel=True)
+        self._link.cancel(self._id)
         self._sequence.cut(self._kept_length())
         self._release()
         self._error = error
@@ -153,6 +149,9 @@ class Pass(Work):
             raise invalid("the indices of readouts must ascend.")
         if readouts and readouts[-1] >= length:
             raise invalid(f"cannot read out at index {readouts[-1]:,} of {length:,} tokens.")
+        for index in readouts:
+            if index < self._sequence.length():
+                self._sequence.check_visible(index, "read out at")
         if targets and (not readouts or len(targets) % len(readouts)):
             raise invalid(
                 f"{len(targets):,} targets don't divide among {len(readouts):,} readouts."
@@ -166,7 +165,6 @@ class Pass(Work):
             )
 
     def _receive(self, progress: pb.Progress) -> None:
-        self._stop_listening(cancel=False)
         if progress.HasField("error"):
             return self._abort(TartletError(progress.error.kind, progress.error.message))
         self._result = progress
@@ -221,19 +219,18 @@ class Generation(Work):
         self._batched = batched
 
     def start(self) -> int:
-        sequence, info = self._sequence, self._link.info
+        sequence = self._sequence
         sequence.check_idle()
         if self._loop:
             raise invalid("a generation starts once. Create another.")
         if not (length := sequence.length()):
             raise invalid("an empty context has no next token. Append something first.")
-        end = info.pool_pages * info.page_size
-        end = min(
-            info.context_length, end if self._max_tokens is None else length + self._max_tokens
-        )
-        sequence.check_fits(end)
+        sequence.check_visible(length - 1, "generate after")
+        in_context, in_pool = sequence.room()
+        steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
+        sequence.check_fits(steps)
         decoder = StreamDecoder(self._link.codec, sequence.history[-4:])
-        loop = _Loop(end - length, self._top, self._stop_tokens, self._stop_strings, decoder)
+        loop = _Loop(steps, self._top, self._stop_tokens, self._stop_strings, decoder)
         self._loop = loop
         if loop.reason:
             self._ticket = next(self.run.tickets)
@@ -296,7 +293,7 @@ class Generation(Work):
         assert loop
         loop.take(progress)
         if ended := bool(loop.reason or loop.failure):
-            self._stop_listening(cancel=not progress.done)
+            self._link.cancel(self._id)
         if ended or len(loop.texts) >= loop.wake_at:
             self.run.signal(self._ticket)
 

@@ -1,27 +1,53 @@
 """The `kv` interface. A sequence mirrors its twin in the backend, and refuses bad calls itself."""
 
+import copy
 from array import array
 from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 from tartlet.errors import TartletError, invalid
 from tartlet.host.link import Link
 from tartlet.host.models import Model
 from tartlet.host.run import Resource, Run
+from tartlet.host.runtime import Pending
+from tartlet.naming import check_kv_name, snapshot_path
+from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
+
+MAX_LENGTH = 1 << 21  # With the hidden tokens.
+MAX_NOTE = 16 << 20
+MAX_SHARE_SECONDS = 24 * 3600
 
 
 class Sequence(Resource):
     def __init__(self, run: Run, link: Link) -> None:
         super().__init__(run)
-        self.link, self.id = link, next(link.ids)
+        self.link, self.id, self.layout = link, next(link.ids), Layout()
         self.history, self.places = array("I"), array("I")  # Tokens, and their positions.
-        self.closed = False
         # Set while a pass or a generation runs on it; ends that work with an error.
         self.abort: Callable[[TartletError], None] | None = None
 
     @staticmethod
     def create(run: Run, model: Model) -> "Sequence":
-        sequence = Sequence(run, model.link)
-        model.link.send(create={"sequence": sequence.id, "run": run.number_in(model.link)})
+        return Sequence(run, model.link)._announce()
+
+    @staticmethod
+    def join(run: Run, pages: list["Page"]) -> "Sequence":
+        if len({page.link for page in pages}) != 1:
+            raise invalid("pages to join must be at least one, and all of one model.")
+        layout, link = Layout(), pages[0].link
+        for page in pages:
+            layout.add_page(*page.shape)
+        _check_fits(link, layout, 0)
+        sequence = Sequence(run, link)._announce()
+        sequence.layout = layout
+        for page in pages:
+            sequence.history += page.history
+            sequence.places += page.places
+        link.send(
+            join={"sequence": sequence.id, "parts": [{"sequence": page.id} for page in pages]}
+        )
         return sequence
 
     def length(self) -> int:
@@ -30,12 +56,21 @@ class Sequence(Resource):
     def tokens(self) -> list[int]:
         return self.history.tolist()
 
+    def set_priority(self, priority: int) -> None:
+        priority = min(priority, self.run.settings.max_priority)
+        self.link.send(configure={"sequence": self.id, "priority": priority})
+
+    def set_prefix_cache(self, enabled: bool) -> None:
+        self.link.send(configure={"sequence": self.id, "prefix_cache": enabled})
+
     def append(self, tokens: list[int], positions: list[int] | None = None) -> None:
         self.check_idle()
         self.link.codec.check(tokens)
-        self.check_fits(len(self.history) + len(tokens))
+        self.check_fits(len(tokens))
         if positions is not None:
             self._check_positions(positions, len(tokens))
+        elif self.layout.visible[-1:] == [0]:  # The backend has forgotten the last position.
+            positions = [self._next_position() + number for number in range(len(tokens))]
         if tokens:
             self.link.send(append={"sequence": self.id, "tokens": tokens, "positions": positions})
             self.extend(tokens, positions)
@@ -43,6 +78,7 @@ class Sequence(Resource):
     def fork(self) -> "Sequence":
         branch = Sequence(self.run, self.link)
         branch.history, branch.places = self.history[:], self.places[:]
+        vars(branch.layout).update({k: copy.copy(v) for k, v in vars(self.layout).items()})
         self.link.send(fork={"sequence": branch.id, "parent": self.id, "length": len(self.history)})
         return branch
 
@@ -52,18 +88,64 @@ class Sequence(Resource):
             raise invalid(f"cannot truncate to {length:,} tokens: there are {len(self.history):,}.")
         self.cut(length)
 
+    def hide(self, start: int, stop: int) -> None:
+        self.check_idle()
+        if not start <= stop <= (length := len(self.history)):
+            raise invalid(f"cannot hide from {start:,} to {stop:,}: there are {length:,} tokens.")
+        self.layout.hide(start, stop)
+        self.link.send(hide={"sequence": self.id, "start": start, "stop": stop})
+
     def pages(self) -> list["Page"]:
-        size = self.link.info.page_size
-        starts = range(0, len(self.history), size)
-        self.run.check_room(len(starts))
-        return [Page(self, slice(start, start + size)) for start in starts]
+        numbers = [number for number, bits in enumerate(self.layout.visible) if bits]
+        self.run.check_room(len(numbers) + 1)
+        frozen = self.fork()  # A generation may be ahead of what the guest has read.
+        self.link.send(compute=frozen.id)
+        pages = [Page(frozen, number) for number in numbers]
+        frozen.drop()
+        return pages
+
+    def compact(self, keep: list[int], renumber: bool) -> "PendingSequence":
+        if any(a >= b for a, b in pairwise(keep)):
+            raise invalid("the indices to keep must ascend.")
+        for index in keep:
+            self.check_visible(index, "keep")
+        old = [self.places[index] for index in keep]
+        new = list(range(len(keep))) if renumber else old
+        state = pb.State(tokens=[self.history[index] for index in keep], positions=new)
+        shifts = [after - before for before, after in zip(old, new, strict=True)]
+        order = pb.Compact(keep=keep, shifts=shifts, state=state)
+        return PendingSequence(self.run, self.fork, compact=order)
+
+    def save(self, name: str, note: str) -> "Transfer":
+        path, space = (
+            snapshot_path(self.run.settings, self.run.tenant, name),
+            self.run.settings.snapshot_space,
+        )
+        order = pb.Save(path=str(path), space=space << 20, state=self._state(note))
+        return Transfer(self.run, self.fork, save=order)
+
+    @staticmethod
+    def load(run: Run, model: Model, name: str, expect: list[int] | None) -> "PendingSequence":
+        path = str(snapshot_path(run.settings, run.tenant, name))
+        order = pb.Load(path=path, expect=None if expect is None else pb.State(tokens=expect))
+        return PendingSequence(run, lambda: Sequence.create(run, model), load=order)
+
+    def share(self, name: str, note: str, seconds: float) -> "Transfer":
+        if not 0 < seconds <= MAX_SHARE_SECONDS:
+            raise invalid(f"a share lasts up to {MAX_SHARE_SECONDS:,} seconds, not {seconds:g}.")
+        order = pb.Share(name=check_kv_name(name), seconds=seconds, state=self._state(note))
+        return Transfer(self.run, self.fork, share=order)
+
+    @staticmethod
+    def take(run: Run, model: Model, name: str) -> "PendingSequence":
+        return PendingSequence(run, lambda: Sequence.create(run, model), take=check_kv_name(name))
 
     def drop(self) -> None:
-        super().drop()
-        if self.abort:
-            self.abort(TartletError("closed", "the sequence was closed while this ran on it."))
-        self.closed = True
-        self.link.send(drop=self.id)
+        if self.alive:
+            super().drop()
+            if self.abort:
+                self.abort(TartletError("closed", "the sequence was closed while this ran on it."))
+            self.link.send(drop=self.id)
 
     # The rest is for passes and generations.
 
@@ -72,35 +154,47 @@ class Sequence(Resource):
         first = self._next_position()
         self.history.extend(tokens)
         self.places.extend(positions or range(first, first + len(tokens)))
+        self.layout.grow(len(tokens))
 
     def cut(self, length: int) -> None:
         del self.history[length:], self.places[length:]
+        self.layout.truncate(length)
         self.link.send(truncate={"sequence": self.id, "length": length})
 
     def check_idle(self) -> None:
-        if self.closed:
+        if not self.alive:
             raise TartletError("closed", "the sequence is closed.")
-        if self.link.lost:
-            raise TartletError(self.link.lost.kind, self.link.lost.message)
+        self.link.check()
         if self.abort:
             raise TartletError(
                 "busy", "a pass or a generation is running on this sequence. Await it, or fork."
             )
 
-    def check_fits(self, length: int) -> None:
-        info = self.link.info
-        if length > info.context_length:
-            raise TartletError(
-                "context-full",
-                f"the context would have {length:,} tokens, but {info.name} takes "
-                f"{info.context_length:,}. Shorten it.",
-            )
-        if length > (pool := info.pool_pages * info.page_size):
-            raise TartletError(
-                "out-of-memory",
-                f"the context would have {length:,} tokens, but the whole KV pool holds {pool:,}. "
-                "Shorten it, or raise --kv-tokens.",
-            )
+    def check_fits(self, more: int) -> None:
+        _check_fits(self.link, self.layout, more)
+
+    def check_visible(self, index: int, purpose: str) -> None:
+        if index >= len(self.history):
+            raise invalid(f"cannot {purpose} index {index:,} of {len(self.history):,} tokens.")
+        if not self.layout.is_visible(index):
+            raise invalid(f"cannot {purpose} index {index:,}: that token is hidden.")
+
+    def room(self) -> tuple[int, int]:
+        """How many more tokens the model takes, and how many the pool could hold."""
+        info, layout = self.link.info, self.layout
+        in_context = min(info.context_length - layout.visible_count(), MAX_LENGTH - len(layout))
+        return in_context, (info.pool_pages - layout.pages_with(0)) * PAGE_SIZE + layout.room()
+
+    def _announce(self) -> "Sequence":
+        self.link.send(create={"sequence": self.id, "run": self.run.number_in(self.link)})
+        return self
+
+    def _state(self, note: str) -> pb.State:
+        if len(note) > MAX_NOTE:
+            raise TartletError("limit-exceeded", f"a note may have {MAX_NOTE >> 20} MiB.")
+        bounds = pairwise([-1, *self.layout.visible_indices(), len(self.history)])
+        hidden = [edge for a, b in bounds if a + 1 < b for edge in (a + 1, b)]
+        return pb.State(tokens=self.history, positions=self.places, hidden=hidden, note=note)
 
     def _next_position(self) -> int:
         return self.places[-1] + 1 if self.places else 0
@@ -113,13 +207,94 @@ class Sequence(Resource):
             raise invalid(f"position {max(positions):,} is out of range: the last is {end - 1:,}.")
 
 
-class Page(Resource):
-    def __init__(self, sequence: Sequence, span: slice) -> None:
-        super().__init__(sequence.run)
-        self._tokens, self._positions = sequence.history[span], sequence.places[span]
+def unshare(run: Run, model: Model, name: str) -> None:
+    name = check_kv_name(name)
+    model.link.send(unshare={"run": run.number_in(model.link), "name": name})
 
-    def tokens(self) -> list[int]:
-        return self._tokens.tolist()
+
+class Page(Sequence):
+    """In the backend, a sequence of one page."""
+
+    def __init__(self, whole: Sequence, number: int) -> None:
+        super().__init__(whole.run, whole.link)
+        span = slice(*whole.layout.starts[number : number + 2])
+        self.history, self.places = whole.history[span], whole.places[span]
+        self.shape = len(self.history), whole.layout.visible[number]
+        self._announce()
+        self.link.send(
+            join={"sequence": self.id, "parts": [{"sequence": whole.id, "page": number}]}
+        )
 
     def positions(self) -> list[int]:
-        return self._positions.tolist()
+        return self.places.tolist()
+
+    def visible(self) -> list[bool]:
+        fill, bits = self.shape
+        return [bool(bits >> at & 1) for at in range(fill)]
+
+
+class Transfer(Pending):
+    """Work on a sequence that the guest doesn't hold, so that it is never seen half done."""
+
+    def __init__(self, run: Run, make: Callable[[], Sequence], **order: Any) -> None:
+        run.check_room(2)
+        super().__init__(run)
+        self._sequence = make()
+        self._link, self._id = self._sequence.link, next(self._sequence.link.ids)
+        self._result: pb.Progress | None = None
+        self._owns_sequence = True
+        self._link.submit({"id": self._id, "sequence": self._sequence.id} | order, self._receive)
+
+    def take(self) -> Any:
+        if self._result is None:
+            raise TartletError("busy", "the work is not done yet. Wait for its ticket.")
+        if self._result.HasField("error"):
+            raise TartletError(self._result.error.kind, self._result.error.message)
+
+    def drop(self) -> None:
+        super().drop()
+        self._link.cancel(self._id)
+        if self._owns_sequence:
+            self._sequence.drop()
+
+    def _receive(self, progress: pb.Progress) -> None:
+        self._result = progress
+        if not progress.HasField("state"):
+            self._sequence.drop()
+        self.run.signal(self.ticket())
+
+
+class PendingSequence(Transfer):
+    def take(self) -> Sequence:
+        super().take()
+        if not self._owns_sequence or not self._result:
+            raise TartletError("closed", "the sequence has been taken already.")
+        sequence, result, self._owns_sequence = self._sequence, self._result, False
+        sequence.history = array("I", result.state.tokens)
+        sequence.places = array("I", result.state.positions)
+        sequence.layout.starts, sequence.layout.visible = result.starts[:], result.visible[:]
+        return sequence
+
+    def note(self) -> str:
+        return self._result.state.note if self._result else ""
+
+
+def _check_fits(link: Link, layout: Layout, more: int) -> None:
+    info = link.info
+    if len(layout) + more > info.context_length:
+        if (visible := layout.visible_count() + more) > info.context_length:
+            raise TartletError(
+                "context-full",
+                f"the context would have {visible:,} tokens, but {info.name} takes "
+                f"{info.context_length:,}. Shorten it, or hide old tokens.",
+            )
+        if len(layout) + more > MAX_LENGTH:
+            message = f"a context may have {MAX_LENGTH:,} tokens with the hidden ones. Compact it."
+            raise TartletError("limit-exceeded", message)
+    if (pages := layout.pages_with(more)) > info.pool_pages:
+        raise TartletError(
+            "out-of-memory",
+            f"the context would have {layout.visible_count() + more:,} tokens in {pages:,} pages, "
+            f"but the whole KV pool holds {info.pool_pages * PAGE_SIZE:,} in {info.pool_pages:,}. "
+            "Shorten it, or raise --kv-tokens.",
+        )

@@ -25,7 +25,7 @@ class Link:
         self.template = ChatTemplate(info.name, info.chat_templates, info.special_tokens)
         self.chat = ChatEncoder(self.codec, self.template, self.bos)
         self.ids = itertools.count(1)
-        self.listeners: dict[int, Callable[[pb.Progress], None]] = {}
+        self._listeners: dict[int, Callable[[pb.Progress], None]] = {}
         self.lost: TartletError | None = None
         self._request_flush = request_flush
         self._frame = pb.Commands()
@@ -47,6 +47,21 @@ class Link:
         if not self.lost:
             self._frame.commands.add(**command)
             self._request_flush()
+
+    def check(self) -> None:
+        if self.lost:
+            raise TartletError(self.lost.kind, self.lost.message)
+
+    def submit(self, forward: dict[str, Any], listener: Callable[[pb.Progress], None]) -> None:
+        """The listener gets each Progress, up to the last or until `cancel`."""
+        self._listeners[forward["id"]] = listener
+        self.send(forward=forward)
+        if self.lost:
+            self._fail_all(self.lost)
+
+    def cancel(self, id: int) -> None:
+        if self._listeners.pop(id, None):
+            self.send(cancel=id)
 
     def flush(self, settled: bool) -> None:
         """`settled`: the guests have reacted to all results so far, so the backend needn't wait."""
@@ -78,17 +93,21 @@ class Link:
         finally:
             message = f"the backend of {self.name} has stopped. See the daemon's log."
             self.lost = TartletError("backend-lost", message)
-            error = pb.Error(kind=self.lost.kind, message=message)
-            failures = [pb.Progress(id=id, done=True, error=error) for id in self.listeners]
-            usage = [pb.Usage(run=run) for run in self._usage]
-            self._dispatch(pb.Results(progress=failures, usage=usage))
+            self._fail_all(self.lost)
             await channel.close()
+
+    def _fail_all(self, lost: TartletError) -> None:
+        error = pb.Error(kind=lost.kind, message=lost.message)
+        failures = [pb.Progress(id=id, done=True, error=error) for id in self._listeners]
+        self._dispatch(pb.Results(progress=failures, usage=[pb.Usage(run=r) for r in self._usage]))
 
     def _dispatch(self, results: pb.Results) -> None:
         self._received += 1
         for progress in results.progress:
             self._awaited |= progress.done
-            if listener := self.listeners.get(progress.id):
+            if listener := self._listeners.get(progress.id):
+                if progress.done:
+                    del self._listeners[progress.id]
                 listener(progress)
         for usage in results.usage:
             if not (future := self._usage.pop(usage.run)).cancelled():

@@ -34,6 +34,10 @@ class Resource:
         self.run = run
         run.resources[self] = None
 
+    @property
+    def alive(self) -> bool:
+        return self in self.run.resources
+
     def drop(self) -> None:
         self.run.resources.pop(self, None)
 
@@ -49,7 +53,7 @@ class Run:
     ) -> None:
         """`links` has the default model first. `report` takes an event's type and JSON value."""
         self.settings, self.links, self.report = settings, links, report
-        self.tenant, self.priority = tenant, priority
+        self.tenant, self.priority = tenant, min(priority, settings.max_priority)
         self.resources: dict[Resource, None] = {}
         self.tickets = itertools.count(1)
         self.ready: dict[int, None] = {}

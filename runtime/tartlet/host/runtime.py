@@ -21,16 +21,27 @@ class Error:
 
 
 class Pending(Resource):
-    """Waits for a message. The message stays in the run's queue until it is taken."""
+    """Each kind of work has a subclass, with a `take` of its own."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._ticket = next(run.tickets)
-        self._answer: str | None = None
-        run.receivers.append(self._ticket)
 
     def ticket(self) -> int:
         return self._ticket
+
+    def drop(self) -> None:
+        super().drop()
+        self.run.ready.pop(self._ticket, None)
+
+
+class Receiver(Pending):
+    """Waits for a message. The message stays in the run's queue until it is taken."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._answer: str | None = None
+        run.receivers.append(self._ticket)
 
     def take(self) -> str | None:
         run = self.run
@@ -45,7 +56,6 @@ class Pending(Resource):
 
     def drop(self) -> None:
         super().drop()
-        self.run.ready.pop(self._ticket, None)
         if self._ticket in self.run.receivers:
             self.run.receivers.remove(self._ticket)
             self.run.wake_receivers()
@@ -88,7 +98,7 @@ def emit(run: Run, text: str) -> None:
 
 
 def receive(run: Run) -> Pending:
-    pending = Pending(run)
+    pending = Receiver(run)
     if len(run.messages) < len(run.receivers) and not run.input_closed:
         try:
             run.charge_output("null")

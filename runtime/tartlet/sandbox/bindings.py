@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from tartlet.errors import TartletError
 from tartlet.sandbox import wasi
@@ -23,12 +23,12 @@ def find(interface: str, function: str) -> Callable[..., Any]:
     module = import_module(f"tartlet.host.{interface.removeprefix(PACKAGE)}")
     resource, _, name = function.rpartition("]")[2].rpartition(".")
     home = getattr(module, resource.title().replace("-", "")) if resource else module
-    handler: Callable[..., Any] = getattr(home, name.replace("-", "_"))
+    name = name.replace("-", "_")
     if not function.startswith("[method]"):
-        return handler
+        return cast(Callable[..., Any], getattr(home, name))
 
-    def method(run: object, *arguments: object) -> Any:
-        return handler(*arguments)
+    def method(run: object, resource: object, *arguments: object) -> Any:
+        return getattr(resource, name)(*arguments)
 
-    vars(method).update(vars(handler))
+    vars(method)["may_block"] = hasattr(getattr(home, name, None), "may_block")
     return method

@@ -38,7 +38,7 @@ class Guest:
         return float(self._cpu * 0.5 ** ((time.monotonic() - self._cpu_at) / HALF_LIFE_SECONDS))
 
     async def rehearse(self) -> None:
-        """Starts the interpreter ahead of need. Most of a launch is the first touch of its pages."""
+        """Starts the interpreter early. Most of a launch is the first touch of its pages."""
         await self.execute({"rehearsal.py": REHEARSAL}, "run", '{"text": ""}')
         self._rehearsed = True
 

@@ -1,0 +1,36 @@
+"""The unit of sharing."""
+
+import sys
+from dataclasses import dataclass, field
+
+NOWHERE = -1
+# The first blocks belong to no page. Block 0 has a slot of zeros, for attention to read in place of
+# an invisible token, and a slot for writes that nobody wants. The others hold KV for a single step.
+RESERVED_BLOCKS = 5
+ZERO_SLOT, SCRAP_SLOT = 0, 1
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Page:
+    """Up to PAGE_SIZE tokens. It exists, and can be shared, before it has a block or any KV.
+
+    All who may compute it see the same tokens before it, so whichever runs first does it for all.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    computed: int = 0  # Leading tokens whose KV is written, or will be by a launched step.
+    block: int = NOWHERE  # On the device,
+    swap_slot: int = NOWHERE  # or else in the swap space.
+    references: int = 1  # From sequences, from copies to be made, and from the prefix cache.
+    # Copy-on-write is lazy too: the first `inherited` tokens are copied from `source` when needed.
+    source: "Page | None" = None
+    inherited: int = 0
+    written_in: int = -1  # The number of the last step that wrote to it.
+    # Its place in the prefix cache's tree.
+    parent: "Page | None" = None
+    children: "dict[tuple[int, ...], Page] | None" = None
+
+
+# Stands for every gap. It looks computed and resident, so no loop needs a case for it.
+GAP = Page(computed=sys.maxsize, block=0, references=sys.maxsize)

@@ -1,0 +1,25 @@
+"""What the bookkeeping asks of the tensors. Each call takes effect after the launched steps."""
+
+from typing import Any, NamedTuple, Protocol
+
+
+class Address(NamedTuple):
+    block: int
+    swap_slot: int
+    at: int
+
+
+class Store(Protocol):
+    def swap_out(self, block: int, slot: int) -> None:
+        """Raises OSError if there is no room after all."""
+
+    def swap_in(self, slot: int, block: int) -> None: ...
+
+    def read(self, addresses: list[Address]) -> Any:
+        """A copy of the KV of some tokens, in a form that doesn't depend on pages."""
+
+    def turn(self, data: Any, shifts: list[int]) -> None:
+        """Turns each key as if its token's position were so much higher."""
+
+    def write(self, data: Any, slots: list[int]) -> None:
+        """Puts the tokens of `data` into slots of the pool."""

@@ -1,0 +1,121 @@
+"""The snapshot file, as far as it can be handled without torch. docs/kv.md has the format."""
+
+import json
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from tartlet_backend.protocol import Refusal
+
+FORMAT = 1
+SUFFIX = ".safetensors"
+TENSORS = ("keys", "positions", "tokens", "values", "visible")
+METADATA = ("checksum", "fingerprint", "model", "note", "tartlet_snapshot")
+MAX_HEADER = 64 << 20
+STALE_SECONDS = 3600  # After which a partial file is taken to be a dead writer's.
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: list[int]
+    data: memoryview
+
+
+def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Entry]) -> str:
+    fields = {name: value for name, value in metadata.items() if name != "checksum"}
+    shapes = {name: [entry.dtype, entry.shape] for name, entry in tensors.items()}
+    digest = xxhash.xxh3_128(json.dumps([fields, shapes], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].data)
+    return digest.hexdigest()
+
+
+def read(path: Path, name: str, verify: bool = True) -> tuple[dict[str, str], dict[str, Entry]]:
+    """The metadata and the tensors, which are mapped and not copied."""
+    try:
+        with path.open("rb") as file:
+            # Safe to map: a snapshot is replaced by a rename, never changed in place.
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        size = min(int.from_bytes(data[:8], "little"), MAX_HEADER)
+        header: dict[str, Any] = json.loads(bytes(data[8 : 8 + size]))
+        metadata, body = header.pop("__metadata__"), data[8 + size :]
+        if (found := int(metadata["tartlet_snapshot"])) > FORMAT:
+            message = f"snapshot {name!r} has format {found}; this Tartlet reads up to {FORMAT}."
+            raise Refusal("invalid-argument", f"{message} Upgrade Tartlet.")
+        tensors = {
+            key: Entry(entry["dtype"], entry["shape"], body[slice(*entry["data_offsets"])])
+            for key, entry in header.items()
+        }
+        if not all(isinstance(metadata[key], str) for key in METADATA):
+            raise ValueError
+        if sorted(tensors) != list(TENSORS) or len(tensors["tokens"].shape) != 1:
+            raise ValueError
+        if verify and checksum(metadata, tensors) != metadata["checksum"]:
+            raise damaged(name, "its checksum is wrong")
+    except FileNotFoundError:
+        raise missing(name) from None
+    except OSError as error:
+        raise Refusal("internal", f"cannot read snapshot {name!r}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise damaged(name, "its header can't be read") from None
+    return metadata, tensors
+
+
+def damaged(name: str, cause: str) -> Refusal:
+    return Refusal("damaged", f"snapshot {name!r} is damaged: {cause}. Save it again.")
+
+
+def missing(name: str) -> Refusal:
+    return Refusal("not-found", f"there is no snapshot {name!r}. See `tartlet snapshots list`.")
+
+
+def check_space(path: Path, size: int, limit: int) -> None:
+    """Whether the folder of `path` can take it at this size."""
+    for other in path.parent.glob(f"*{SUFFIX}"):
+        with suppress(FileNotFoundError):
+            size += other.stat().st_size if other != path else 0
+    if size > limit:
+        raise Refusal(
+            "limit-exceeded",
+            f"the snapshots would take {size / (1 << 20):,.1f} MiB, and may take {limit >> 20:,} "
+            "(--snapshot-space). Remove some with `tartlet snapshots remove`.",
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write. It takes the place of `path` whole, or not at all."""
+    partial = None
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for stale in path.parent.glob(".*"):
+            with suppress(FileNotFoundError):
+                if time.time() - stale.stat().st_mtime > STALE_SECONDS:
+                    stale.unlink()
+        descriptor, partial = tempfile.mkstemp(".partial", ".", path.parent)
+        os.close(descriptor)
+        yield Path(partial)
+        _sync(partial)
+        os.replace(partial, path)
+        _sync(path.parent)
+    except OSError as error:
+        message = f"cannot write snapshot {path.stem!r}: {error.strerror}. Check --data-dir."
+        raise Refusal("internal", message) from None
+    finally:
+        if partial:
+            Path(partial).unlink(missing_ok=True)
+
+
+def _sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,122 @@
+"""The KV tensors, and moving their contents: to the swap space, and out of and into pages."""
+
+import math
+import os
+import tempfile
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tartlet_backend.kernels import upload
+from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS
+from tartlet_backend.kv.store import Address
+from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.protocol.layout import PAGE_SIZE
+
+ON_DEVICE_BYTES = 512 << 20  # A larger copy of KV goes to host memory.
+
+
+class TensorStore:
+    """KV outside the pages is [2, layers, tokens, kv_heads, head_dim]: keys, then values."""
+
+    def __init__(self, decoder: Decoder, pages: int, swap_dir: str | None = None) -> None:
+        config, self._kernels, self._rope = decoder.config, decoder.kernels, decoder.rope
+        self._device = device = self._kernels.device
+        shape = (
+            config.layers,
+            RESERVED_BLOCKS + pages,
+            PAGE_SIZE,
+            2,
+            config.kv_heads,
+            config.head_dim,
+        )
+        self.blocks = _allocate(shape, self._kernels.dtype, device)
+        self.blocks[:, :RESERVED_BLOCKS] = 0
+        self._swap = _SwapFile(swap_dir) if device.type == "cpu" else _SwapMemory()
+
+    def swap_out(self, block: int, slot: int) -> None:
+        self._swap.put(slot, self.blocks[:, block].contiguous())
+
+    def swap_in(self, slot: int, block: int) -> None:
+        self.blocks[:, block].copy_(self._swapped(slot), non_blocking=True)
+
+    def read(self, addresses: list[Address]) -> Tensor:
+        layers, _, _, _, heads, dim = self.blocks.shape
+        size = 2 * layers * len(addresses) * heads * dim * self.blocks.itemsize
+        device = self._device if size <= ON_DEVICE_BYTES else "cpu"
+        data = self.blocks.new_empty(2, layers, len(addresses), heads, dim, device=device)
+        by_slot = defaultdict(list)
+        for number, (block, slot, at) in enumerate(addresses):
+            by_slot[slot].append((number, max(block, 0), at))
+        for slot, members in by_slot.items():
+            source = self.blocks if slot == NOWHERE else self._swapped(slot)[:, None]
+            numbers, blocks, places = torch.tensor(members).T
+            for half, view in zip(data, self._kernels.by_token(source), strict=True):
+                for target, layer in zip(half, view, strict=True):
+                    target[numbers] = layer[blocks, places].to(device)
+        return data
+
+    def turn(self, data: Tensor, shifts: list[int]) -> None:
+        cos, sin = self._rope(upload(shifts, np.int64, self._device))
+        # The keys have the rope's magnitude in them already.
+        cos, sin = (x[:, None].to(data.device) / self._rope.magnitude for x in (cos, sin))
+        for keys in data[0]:
+            keys.copy_(keys * cos + keys.roll(keys.shape[-1] // 2, -1) * sin)
+
+    def write(self, data: Tensor, slots: list[int]) -> None:
+        where = upload(slots, np.int64, self._device)
+        blocks, places = where // PAGE_SIZE, where % PAGE_SIZE
+        for half, view in zip(data, self._kernels.by_token(self.blocks), strict=True):
+            for source, layer in zip(half, view, strict=True):
+                layer[blocks, places] = source.to(self._device)
+
+    def _swapped(self, slot: int) -> Tensor:
+        return self._swap.get(slot, like=self.blocks[:, 0])
+
+
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    # NumPy asks for huge pages, which makes the first touch of the pool several times cheaper.
+    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][: len(memory) - 64]
+    return torch.from_numpy(aligned).view(dtype).view(shape)
+
+
+class _SwapFile:
+    """For a CPU, whose pool already is the host's memory. The file has no name, so none is left."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def put(self, slot: int, block: Tensor) -> None:
+        data = block.view(torch.uint8).numpy().data
+        if os.pwrite(self._file.fileno(), data, slot * block.nbytes) != block.nbytes:
+            raise OSError("the disk is full")
+
+    def get(self, slot: int, like: Tensor) -> Tensor:
+        block = torch.empty(like.shape, dtype=like.dtype)
+        data = block.view(torch.uint8).numpy().data
+        if os.preadv(self._file.fileno(), [data], slot * block.nbytes) != block.nbytes:
+            raise OSError("the swap file is cut short")
+        return block
+
+
+class _SwapMemory:
+    """For a GPU: pinned host memory, which grows to the most that was ever swapped."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, Tensor] = {}
+
+    def put(self, slot: int, block: Tensor) -> None:
+        if slot not in self._slots:
+            try:
+                self._slots[slot] = torch.empty(block.shape, dtype=block.dtype, pin_memory=True)
+            except RuntimeError as error:
+                raise OSError("host memory is full") from error
+        self._slots[slot].copy_(block)
+
+    def get(self, slot: int, like: Tensor) -> Tensor:
+        return self._slots[slot]

@@ -1,0 +1,159 @@
+"""Work that moves whole sequences: compacting, saving, loading, sharing and taking.
+
+Each comes after a request has computed all that waits, and works on a sequence that no guest sees.
+So it happens whole or not at all: when it fails, the worker drops that sequence.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from tartlet_backend.kv.page import GAP
+from tartlet_backend.kv.room import Room
+from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.kv.store import Address
+from tartlet_backend.protocol import Refusal
+from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.protocol.layout import PAGE_SIZE
+from tartlet_backend.request import Request
+from tartlet_backend.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+MAX_SHARES = 1024  # For each tenant.
+# Runs work in a thread. Back on the engine's, its callback gets a function that gives the outcome.
+Background = Callable[[Callable[[], Any], Callable[[Callable[[], Any]], None]], None]
+
+
+class Archive(Protocol):
+    """Snapshot files. `data` is the KV of the visible tokens. Both may raise a Refusal."""
+
+    def save(self, order: pb.Save, data: Any) -> None: ...
+
+    def load(self, order: pb.Load) -> tuple[pb.State, Any]: ...
+
+
+class Shared(NamedTuple):
+    sequence: Sequence
+    state: pb.State
+    expires_at: float
+
+
+class Transfers:
+    def __init__(self, scheduler: Scheduler, archive: Archive, background: Background) -> None:
+        self._scheduler, self._pool = scheduler, scheduler.pool
+        self._archive, self._background = archive, background
+        self.shared: dict[tuple[str, str], Shared] = {}  # By tenant and name.
+        self._next_expiry: float | None = None
+
+    def start(self, kind: str, order: Any, request: Request) -> None:
+        self._attempt(request, partial(getattr(self, f"_{kind}"), request, order))
+
+    def unshare(self, tenant: str, name: str) -> None:
+        if shared := self.shared.pop((tenant, name), None):
+            shared.sequence.close()
+
+    def expire(self) -> float | None:
+        """Ends the shares whose time is up. Returns the seconds until it should be called again."""
+        now = time.monotonic()
+        if self._next_expiry is not None and self._next_expiry <= now:
+            for key in [key for key, shared in self.shared.items() if shared.expires_at <= now]:
+                self.unshare(*key)
+            self._next_expiry = min((s.expires_at for s in self.shared.values()), default=None)
+        return None if self._next_expiry is None else self._next_expiry - now
+
+    def _attempt(self, request: Request, work: Callable[[], None]) -> None:
+        try:
+            if not request.done:
+                work()
+        except Refusal as refusal:
+            self._scheduler.fail(request, refusal.kind, refusal.message)
+        except Exception as error:
+            log.exception("a transfer failed")
+            self._scheduler.fail(request, "internal", f"moving the KV failed: {error}")
+
+    def _compact(self, request: Request, order: pb.Compact) -> None:
+        sequence = request.sequence
+        data = self._read(sequence, list(order.keep))
+        if any(order.shifts):
+            self._pool.store.turn(data, list(order.shifts))
+        self._install(request, order.state, data)
+
+    def _save(self, request: Request, order: pb.Save) -> None:
+        data = self._read(request.sequence, request.sequence.visible_indices())
+        work = partial(self._archive.save, order, data)
+        self._in_background(request, work, lambda _: self._scheduler.finish(request))
+
+    def _load(self, request: Request, order: pb.Load) -> None:
+        work = partial(self._archive.load, order)
+        self._in_background(request, work, lambda loaded: self._install(request, *loaded))
+
+    def _share(self, request: Request, order: pb.Share) -> None:
+        self.expire()
+        key = tenant, _ = request.run.tenant, order.name
+        if key not in self.shared and sum(t == tenant for t, _ in self.shared) >= MAX_SHARES:
+            message = f"{MAX_SHARES:,} names are shared already. Unshare some, or let them expire."
+            raise Refusal("limit-exceeded", message)
+        self.unshare(*key)
+        expires_at = time.monotonic() + order.seconds
+        sequence = request.sequence.fork(len(request.sequence))
+        self.shared[key] = Shared(sequence, order.state, expires_at)
+        self._next_expiry = min(self._next_expiry or expires_at, expires_at)
+        self._scheduler.finish(request)
+
+    def _take(self, request: Request, name: str) -> None:
+        self.expire()
+        if not (shared := self.shared.get((request.run.tenant, name))):
+            raise Refusal("not-found", f"nothing is shared as {name!r}. Its time may be up.")
+        sequence, source = request.sequence, shared.sequence
+        sequence.adopt(source, range(len(source.pages)))
+        sequence.plain, source.used_at = source.plain, next(self._pool.clock)
+        if source.scope is None:
+            sequence.scope = None
+        self._publish(request, shared.state)
+
+    def _in_background(
+        self, request: Request, work: Callable[[], Any], then: Callable[[Any], None]
+    ) -> None:
+        self._background(work, lambda outcome: self._attempt(request, lambda: then(outcome())))
+
+    def _read(self, sequence: Sequence, indices: list[int]) -> Any:
+        addresses = []
+        for index in indices:
+            page = sequence.pages[number := sequence.page_of(index)]
+            addresses.append(Address(page.block, page.swap_slot, index - sequence.starts[number]))
+        return self._pool.store.read(addresses)
+
+    def _install(self, request: Request, state: pb.State, data: Any) -> None:
+        sequence, pool = request.sequence, self._pool
+        sequence.truncate(0)
+        sequence.append(state.tokens, state.positions)
+        for start, stop in zip(state.hidden[::2], state.hidden[1::2], strict=True):
+            sequence.hide(start, stop)
+        sequence.plain = 0 if sequence else sequence.plain  # It has no place in the prefix cache.
+        if (needed := sequence.pages_with(0)) > pool.total:
+            raise Refusal(
+                "out-of-memory",
+                f"it needs room for {needed * PAGE_SIZE:,} tokens, but the whole KV pool holds "
+                f"{pool.total * PAGE_SIZE:,}. Raise --kv-tokens.",
+            )
+
+        room, slots = Room(pool), list[int]()
+        room.queued = [queued.sequence for queued in self._scheduler.requests]
+        room.protect(sequence.pages)
+        for number, page in enumerate(sequence.pages):
+            if page is not GAP:
+                if not room.place(page):
+                    return self._scheduler.give_up(request)
+                bits, page.computed = sequence.visible[number], len(page.tokens)
+                slots += [page.block * PAGE_SIZE + at for at in range(PAGE_SIZE) if bits >> at & 1]
+        pool.store.write(data, slots)
+        self._publish(request, state)
+
+    def _publish(self, request: Request, state: pb.State) -> None:
+        progress = request.progress
+        progress.state.CopyFrom(state)
+        progress.starts.extend(request.sequence.starts)
+        progress.visible.extend(request.sequence.visible)
+        self._scheduler.finish(request)

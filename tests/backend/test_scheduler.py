@@ -1,0 +1,198 @@
+"""Scheduling, the prefix cache and memory pressure, on a model that tells any wrong read."""
+
+import pytest
+
+from driver import Driver
+from fake import BruteForce, fake_engine
+
+
+def start(**options):
+    return Driver(fake_engine(**options))
+
+
+def text(number, length):
+    return [number + 10] * length
+
+
+def alone(prompt, count, window=None):
+    return BruteForce(window).append(prompt).generate(count)
+
+
+def cached(driver, prompt, **options):
+    """Runs a prompt to its end, and gives the size of its hit."""
+    sequence = driver.create(prompt, **options)
+    (result,) = driver.finish(driver.generate(sequence, 1))
+    driver.send(drop=sequence)
+    return result.cached_tokens
+
+
+def test_the_longest_prefix_of_full_pages_is_a_hit():
+    driver, base = start(), list(range(100))
+    assert cached(driver, base) == 0
+    assert cached(driver, base[:70] + text(0, 30)) == 64  # It parts from the first within a page.
+    assert cached(driver, base[:70] + text(0, 40)) == 96
+    assert cached(driver, base) == 96
+    assert cached(driver, base[:32]) == 31  # The last token is run again for its readout.
+
+
+def test_the_same_tokens_in_another_context_are_no_hit():
+    driver, prompt = start(), text(0, 40)
+    assert cached(driver, prompt, positions=range(1, 41)) == 0
+    hidden = driver.create(prompt[:8])
+    driver.send(hide={"sequence": hidden, "start": 0, "stop": 2})
+    driver.append(hidden, prompt[8:])
+    private = driver.create(prompt)
+    driver.send(configure={"sequence": private, "prefix_cache": False})
+    driver.finish(driver.generate(hidden, 1), driver.generate(private, 1))
+    assert cached(driver, prompt, run=driver.open_run(tenant="other")) == 0
+    assert [cached(driver, prompt), cached(driver, prompt, positions=range(1, 41))] == [0, 0]
+    assert cached(driver, prompt) == 32
+
+
+def test_identical_prompts_that_arrive_together_are_computed_once():
+    driver = start()
+    requests = [
+        driver.generate(driver.create(text(0, 98), run=driver.open_run()), 1) for _ in range(5)
+    ]
+    assert {result.tokens[0] for result in driver.finish(*requests)} == {*alone(text(0, 98), 1)}
+    assert driver.engine.status().computed_tokens == 96 + 5 * 2
+
+
+def test_eviction_takes_the_oldest_leaves_and_never_a_page_in_use():
+    driver = start(pages=10, swap=0)
+    held = driver.create(text(9, 33))
+    driver.finish(driver.forward(held))
+    cached(driver, text(0, 49))
+    cached(driver, text(1, 33))
+    cached(driver, text(2, 49))  # Needs four pages where two are free.
+    assert [cached(driver, text(1, 33)), cached(driver, text(0, 49))] == [32, 16]
+    assert driver.finish(driver.generate(held, 3))[0].tokens == alone(text(9, 33), 3)
+
+
+@pytest.mark.parametrize(("limit", "hit"), [(0, 0), (2, 32)])
+def test_the_cache_can_be_capped_or_turned_off(limit, hit):
+    driver = start(cache=limit)
+    assert [cached(driver, text(0, 99)), cached(driver, text(0, 99))] == [0, hit]
+    assert driver.engine.status().pages.cached == limit
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_requests_that_need_four_times_the_pool_finish_and_compute_nothing_twice(overlap):
+    driver, prompts = start(pages=24, overlap=overlap), [text(n, 20) for n in range(16)]
+    swaps, swap_in = [], driver.engine.runner.swap_in
+    driver.engine.runner.swap_in = lambda *where: swaps.append(swap_in(*where))
+    requests = [driver.generate(driver.create(p, run=driver.open_run()), 75) for p in prompts]
+    assert [result.tokens for result in driver.finish(*requests)] == [alone(p, 75) for p in prompts]
+    assert driver.engine.status().computed_tokens == 16 * 94
+    assert 0 < len(swaps) < 3 * 16 * 6, "each page comes back a few times, not at every step"
+    driver.close()
+
+
+def test_idle_sequences_are_swapped_by_priority_and_last_use():
+    driver = start(pages=8, cache=0)
+    idle = [
+        driver.create(text(n, 32), run=driver.open_run(p)) for n, p in enumerate([200, 9, 9, 5])
+    ]
+    for sequence in idle:
+        driver.finish(driver.forward(sequence))
+    driver.finish(driver.forward(driver.create(text(5, 64))))
+    resident = [driver.connection.sequences[s][0].pages[0].block >= 0 for s in idle]
+    assert resident == [True, False, True, False] and driver.engine.status().pages.swapped == 4
+
+
+def test_a_full_swap_space_fails_the_least_important_request_alone():
+    driver = start(pages=4, swap=0)
+    sequences = [driver.create(text(n, 30), run=driver.open_run(p)) for n, p in enumerate([200, 5])]
+    high, low = (driver.generate(sequence, 30) for sequence in sequences)
+    while not driver.results[low].done:
+        driver.step()
+    assert driver.results[low].error.kind == "out-of-memory"
+    assert "--swap-tokens" in driver.results[low].error.message
+    driver.send(drop=sequences[1])
+    assert driver.finish(high)[0].tokens == alone(text(0, 30), 30)
+
+
+def progress_after(driver, steps, *requests):
+    for _ in range(steps):
+        driver.step()
+    return [len(driver.results[request].tokens) for request in requests]
+
+
+def test_higher_priority_goes_first_and_the_lowest_does_not_starve():
+    driver = start(pages=200, tokens=1, overlap=False, window=4)
+    low, high = (driver.generate(driver.create([1], run=driver.open_run(p)), 900) for p in (0, 255))
+    assert progress_after(driver, 100, low, high) == [0, 100]
+    slow, fast = progress_after(driver, 500, low, high)
+    assert 0 < slow < fast / 10
+
+
+def test_two_hundred_forks_do_not_crowd_out_a_single_stream():
+    driver = start(pages=400, readouts=8, overlap=False, window=4)
+    forks = [driver.generate(driver.create([n]), 900) for n in range(200)]
+    single = driver.generate(driver.create([1], run=driver.open_run()), 900)
+    mine, *theirs = progress_after(driver, 100, single, *forks)
+    assert mine == 100 and min(theirs) > 0
+
+
+def test_streams_and_short_inputs_move_while_a_long_input_is_read_in_chunks():
+    driver = start(tokens=32, overlap=False, window=4)
+    long = driver.generate(driver.create(text(0, 600), run=driver.open_run()), 1)
+    short = driver.generate(driver.create(text(1, 20), run=driver.open_run()), 50)
+    assert progress_after(driver, 10, long, short) == [0, 10]
+    assert {len(batch.tokens) for batch in driver.engine.runner.batches} == {32}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("when", ["launch", "finish"])
+def test_a_retry_after_a_failed_step_equals_a_clean_run(when, overlap):
+    for step in range(12):
+        driver = start(window=20, overlap=overlap)
+        driver.engine.runner.faults = [None] * step + [when]
+        parent = driver.create(text(0, 45))
+        requests = [driver.generate(sequence, 12) for sequence in (parent, driver.fork(parent, 40))]
+        results = driver.finish(*requests)
+        assert [result.tokens for result in results] == [
+            alone(text(0, n), 12, 20) for n in (45, 40)
+        ]
+        assert not driver.engine.runner.faults
+
+
+def test_a_request_that_keeps_failing_fails_alone_with_what_waits_behind_it():
+    driver = start()
+    driver.engine.runner.poison = 666
+    hidden = driver.create([666, 2, 3])
+    driver.send(hide={"sequence": hidden, "start": 0, "stop": 1})
+    sequences = driver.create([1, 2]), driver.create([1, 666]), hidden
+    good, *bad = driver.finish(*(driver.generate(sequence, 9) for sequence in sequences))
+    assert good.tokens == alone([1, 2], 9) and [r.error.kind for r in bad] == ["internal"] * 2
+    driver.close()
+
+
+def test_a_sequence_dropped_in_the_middle_of_a_step_gives_nothing_to_another():
+    driver = start(pages=3, swap=0, cache=0)
+    run = driver.open_run()
+    gone = driver.generate(driver.create(text(0, 40), run=run), 5)
+    driver.step()
+    driver.step()
+    driver.send(close_run=run)
+    assert driver.finish(driver.generate(driver.create(text(1, 40)), 5))[0].tokens == alone(
+        text(1, 40), 5
+    )
+    assert not driver.results[gone].tokens
+
+
+@pytest.mark.parametrize("damage", ["leak", "double", "count", "length"])
+def test_the_check_finds_what_is_wrong(damage):
+    driver = start()
+    driver.finish(driver.forward(number := driver.create(text(0, 20))))
+    pool, (sequence, _) = driver.engine.scheduler.pool, driver.connection.sequences[number]
+    assert not driver.engine.status(check=True).problems
+    if damage == "leak":
+        pool.free.pop()
+    elif damage == "double":
+        pool.free.append(sequence.pages[0].block)
+    elif damage == "count":
+        sequence.pages[1].references += 1
+    else:
+        sequence.starts[-1] += 1
+    assert driver.engine.status(check=True).problems

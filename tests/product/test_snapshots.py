@@ -1,0 +1,170 @@
+"""Snapshots: durable, exact, and refused by name when they don't fit."""
+
+import json
+import shutil
+
+import psutil
+import pytest
+from safetensors import safe_open
+
+import reference
+import tartlet
+import tiny
+from inside import refused
+from reference import SMOL
+from stack import TESTS, Guests, cli, wait_until
+from tartlet import TartletError
+from tartlet_backend.protocol import Refusal, snapshot
+from tartlet_sdk import Context, emit
+
+
+async def save(name):
+    context = Context(template={"mood": "calm"}).user("the quick brown fox " * 9).hide(3, 40)
+    await context.assistant("I think", open=True).prefill()
+    await context.save(name)
+    return context.tokens, await context.next(top=3), context.user("so").tokens
+
+
+async def load(name):
+    context = await Context.load(name)
+    return context.tokens, await context.next(top=3), context.user("so").tokens
+
+
+def same(first, second):
+    return first[::2] == second[::2] and dict(first[1]) == pytest.approx(dict(second[1]), abs=1e-4)
+
+
+def test_a_restore_gives_the_tokens_of_a_clean_replay_and_computes_nothing_again(smol):
+    async def first():
+        context = Context().user("Name a city in Spain.")
+        await context.generate(12)
+        await context.save("city")
+
+    async def second():
+        context = (await Context.load("city")).user("And one in Italy?")
+        return (await context.generate(5)).tokens, context.messages, len(context)
+
+    smol(first)
+    tokens, messages, length = smol(second)
+    assert tokens == reference.greedy(SMOL, reference.chat_tokens(SMOL, messages[:-1]), 5)
+    assert smol.usage["computed_tokens"] < length - smol.usage["generated_tokens"] - 40
+
+
+def test_a_snapshot_outlives_a_restart_and_moves_by_export_and_import(llama, tmp_path):
+    def snapshots(*words, data="a"):
+        return cli("snapshots", *words, "--data-dir", tmp_path / data)
+
+    file = tmp_path / "the talk.safetensors"
+    with tartlet.local(llama, dtype="float32", data_dir=tmp_path / "a") as client:
+        expected = Guests(client, tmp_path)(save, name="talk")
+    assert snapshots("list").stdout.splitlines()[1].split()[:2] == ["talk", str(len(expected[0]))]
+    assert snapshots("export", "talk", file).returncode == 0
+    assert (
+        snapshots("remove", "talk").returncode == 0 and snapshots("remove", "talk").returncode == 2
+    )
+    with safe_open(file, "pt") as opened:
+        assert opened.get_tensor("tokens").tolist() == expected[0]
+        assert opened.get_tensor("keys").shape == (2, len(expected[0]) - 37, 2, 16)
+
+    assert snapshots("import", file, "--name", "moved", data="b").stdout == "moved\n"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert "damaged" in snapshots("import", file, "--name", "moved", data="b").stderr
+    resharded = tiny.make_model(tmp_path / "model", shard="50KB")
+    with tartlet.local(
+        resharded, dtype="float32", data_dir=tmp_path / "b", kv_tokens=128
+    ) as client:
+        assert same(Guests(client, tmp_path)(load, name="moved"), expected)
+
+
+def test_a_snapshot_of_format_1_opens(tmp_path):
+    sample = TESTS / "data/snapshot-1"
+    (folder := tmp_path / "data/snapshots/default").mkdir(parents=True)
+    shutil.copy(sample / "sample.safetensors", folder)
+    with tartlet.local(sample / "model", dtype="float32", data_dir=tmp_path / "data") as client:
+        assert same(
+            Guests(client, tmp_path)(load, name="sample"),
+            json.loads((sample / "expected.json").read_text()),
+        )
+
+
+def test_what_does_not_fit_is_refused_by_name_and_changes_nothing(guest, thinker):
+    async def main(other):
+        context = Context().append(range(10, 50))
+        await context.save("numbers")
+        for expect in (range(10, 49), [10, 11, 5, *range(13, 60)], []):
+            with refused("invalid-argument", "not a prefix"):
+                await Context.load("numbers", expect=expect)
+        with refused("invalid-argument", "fingerprint differs in weights"):
+            await Context.load("numbers", other)
+        with refused("not-found", "nothing"):
+            await Context.load("nothing")
+        for name in ("../numbers", "", ".hidden", "a/b", "a\n"):
+            with refused("invalid-argument", "name"):
+                await context.save(name)
+        await Context().save("empty")
+        return len(await Context.load("numbers", expect=range(10, 99))), len(
+            await Context.load("empty")
+        )
+
+    assert guest(main, other=str(thinker)) == [40, 0]
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [({"dtype": "bfloat16"}, "in dtype"), ({"kv_tokens": 16}, "--kv-tokens"), ({}, "in config")],
+)
+def test_another_dtype_config_or_a_small_pool_is_named(guest, llama, tmp_path, setting, words):
+    guest(save, name="talk")
+    model = shutil.copytree(llama, tmp_path / "model")
+    if not setting:
+        tiny.edit_json(model / "config.json", rms_norm_eps=1e-3)
+    with (
+        tartlet.local(model, **{"dtype": "float32"} | setting) as client,
+        pytest.raises(TartletError, match=words),
+    ):
+        Guests(client, tmp_path)(load, name="talk")
+
+
+def test_any_damaged_byte_is_found(tmp_path):
+    data = (TESTS / "data/snapshot-1/sample.safetensors").read_bytes()
+    header_end = 8 + int.from_bytes(data[:8], "little")
+    damaged = [data[:size] for size in (0, 7, 100, header_end, len(data) - 1)]
+    for at in [*range(0, len(data[:header_end].rstrip()), 3), *range(header_end, len(data), 97)]:
+        damaged.append(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+    for number, variant in enumerate(damaged):
+        (path := tmp_path / str(number)).write_bytes(variant)
+        with pytest.raises(Refusal, match="damaged"):
+            snapshot.read(path, "sample")
+
+
+def test_a_kill_during_a_save_leaves_a_whole_snapshot_and_space_is_limited(llama, tmp_path):
+    async def main():
+        context = await Context().append([5] * 1000).prefill()
+        await context.save("one")
+        with refused("limit-exceeded", "--snapshot-space"):
+            await context.save("two")
+        emit("saved")
+        while True:
+            await context.save("one")
+
+    with tartlet.local(
+        llama, dtype="float32", data_dir=tmp_path / "data", snapshot_space=1
+    ) as client:
+        run = Guests(client, tmp_path).launch(main)
+        next(iter(run))
+        backend, folder = (
+            psutil.Process(client.status()["models"][0]["backend_pid"]),
+            tmp_path / "data/snapshots/default",
+        )
+
+        def caught_writing():
+            backend.suspend()
+            wait_until(lambda: backend.status() == psutil.STATUS_STOPPED)
+            return list(folder.glob(".*")) or backend.resume()
+
+        wait_until(caught_writing)
+        backend.kill()
+        with pytest.raises(TartletError) as error:
+            run.result()
+    assert error.value.kind == "backend-lost"
+    assert snapshot.read(folder / "one.safetensors", "one")[1]["tokens"].shape == [1000]
