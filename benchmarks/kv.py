@@ -13,7 +13,8 @@ PREFIX, RUNS, PROMPT, OUTPUT = 2000, 32, 64, 64
 
 def first_token(model: str, repeats: int) -> list[dict[str, object]]:
     """From the request to the answer, for a prefix and a new question of eight tokens."""
-    with daemon(model) as client:
+    # A pool that the warm-up goes through once: memory's first touch is not what is measured.
+    with daemon(model, kv_tokens=3 * PREFIX + 256) as client:
         ref, (prefix,) = client.upload(INFERLETS / "first_token.py"), prompts(1, PREFIX)
         client.run(ref, prompt=prefix, save=True)
 
@@ -27,6 +28,9 @@ def first_token(model: str, repeats: int) -> list[dict[str, object]]:
                 raise SystemExit(f"unexpected usage: {runs[0].usage}")
             return elapsed * 1e3
 
+        for _ in range(2):
+            timed(False)
+            timed(True)
         ways = {"cold": (False,), "cached": (True,), "restored": (True, True)}
         times = alternate({name: partial(timed, *way) for name, way in ways.items()}, repeats)
     return [
@@ -58,7 +62,7 @@ def pressure(model: str, repeats: int) -> dict[str, object]:
 
 
 def scaling(repeats: int) -> dict[str, object]:
-    """A full cache: each new prompt is looked up, inserted, and evicts the oldest. No model runs."""
+    """A full cache: each new prompt is looked up, inserted, and evicts the oldest."""
 
     def use(pool: Pool, prompt: list[int]) -> None:
         sequence = Sequence(pool, 128, "default")

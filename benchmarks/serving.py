@@ -15,9 +15,11 @@ from harness import INFERLETS, alternate, daemon, parse_options, prompts, report
 PROMPT, OUTPUT = 64, 64
 
 
-def ours(client: tartlet.Client, ref: str, batch: list[list[int]]) -> list[list[int]]:
+def ours(
+    client: tartlet.Client, ref: str, batch: list[list[int]], streamed: bool = False
+) -> list[list[int]]:
     def one(prompt: list[int]) -> list[int]:
-        return client.launch(ref, prompt=prompt, count=OUTPUT).result()
+        return client.launch(ref, prompt=prompt, count=OUTPUT, streamed=streamed).result()
 
     with ThreadPoolExecutor(len(batch)) as pool:
         return list(pool.map(one, batch))
@@ -77,6 +79,7 @@ def main() -> None:
             batch = prompts(streams, PROMPT)
             check(reference, batch, ours(client, ref, batch))
             contenders = {"tartlet": partial(rate, partial(ours, client, ref))}
+            contenders["streamed"] = partial(rate, partial(ours, client, ref, streamed=True))
             contenders |= {n: partial(rate, partial(theirs, peer)) for n, peer in peers.items()}
             rates = alternate(contenders, options.repeats)
             ratio = rates["tartlet"] / max(rates[name] for name in peers)

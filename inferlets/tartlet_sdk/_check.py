@@ -8,6 +8,7 @@ from typing import Any
 from tartlet_sdk._errors import InvalidArgument
 
 MAX_U32 = (1 << 32) - 1
+_encode_json = json.JSONEncoder(allow_nan=False).encode
 
 
 def whole(value: Any, name: str, high: int = MAX_U32) -> int:
@@ -56,7 +57,7 @@ def instance(value: Any, kind: type, name: str) -> None:
 
 def json_text(value: Any, name: str) -> str:
     try:
-        return json.dumps(value, allow_nan=False)
+        return _encode_json(value)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"{name} must be a JSON value. {error}.") from None
 

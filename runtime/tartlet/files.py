@@ -41,16 +41,19 @@ def decode(data: bytes, name: str, encoding: str = "utf-8-sig") -> str:
         raise invalid(f"{name}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def _finite(number: str) -> float:
+    if (value := float(number)) - value != 0:
+        raise ValueError(f"{number} is not a finite number")
+    return value
+
+
+_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
+
+
 def parse_json(text: str | bytes, name: str) -> Any:
     """Strict JSON: what is accepted here, any client can read."""
-
-    def finite(number: str) -> float:
-        if (value := float(number)) - value != 0:
-            raise ValueError(f"{number} is not a finite number")
-        return value
-
     try:
-        return json.loads(text, parse_constant=finite, parse_float=finite)
+        return _DECODER.decode(text if isinstance(text, str) else text.decode("utf-8-sig"))
     except ValueError as error:
         raise invalid(f"{name} is not valid JSON: {error}.") from None
     except RecursionError:

@@ -48,6 +48,8 @@ class Catalog:
         self._described: dict[str, Inferlet] = {}  # Of the library.
         # By tenant and ref, least recently used first. For an unnamed program, the only copy.
         self._recent: dict[tuple[str, str], tuple[Inferlet, Payload, int]] = {}
+        self._stamp = self._uploads.stamp()
+        self._found: dict[tuple[str, str], Inferlet] = {}
         self._compiling = asyncio.Lock()
 
     async def add(self, tenant: str, name: str | None, program: Program) -> Inferlet:
@@ -64,9 +66,17 @@ class Catalog:
         return inferlet
 
     async def find(self, tenant: str, ref: str) -> Inferlet:
-        name, digest = _split(ref)
-        if not name and (tenant, ref) in self._recent:
+        if ref.startswith("@") and (tenant, ref) in self._recent:
             return self._recent[tenant, ref][0]
+        if (stamp := self._uploads.stamp()) != self._stamp:
+            self._stamp, self._found = stamp, {}
+        found = self._found  # So that a launch waits for no thread and no database.
+        if (tenant, ref) not in found:
+            found[tenant, ref] = await self._look_up(tenant, ref)
+        return found[tenant, ref]
+
+    async def _look_up(self, tenant: str, ref: str) -> Inferlet:
+        name, digest = _split(ref)
         if upload := await asyncio.to_thread(self._uploads.find, tenant, name, digest):
             return Inferlet(name, upload.digest, "upload", upload.description)
         if name in self._library and digest in (None, self._library[name].digest):

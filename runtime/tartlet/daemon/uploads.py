@@ -36,7 +36,7 @@ class Uploads:
     """Every version of a name is kept; the one uploaded last has the highest rowid."""
 
     def __init__(self, data_dir: Path) -> None:
-        self._path = data_dir / "uploads.sqlite"
+        self._path, self._commits = data_dir / "uploads.sqlite", 0
         with self._transaction() as database:
             (found,) = database.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
@@ -48,6 +48,13 @@ class Uploads:
             if found == 0:
                 database.execute(_SCHEMA)
                 database.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def stamp(self) -> tuple[int, int]:
+        """Changes when this daemon or another writes to the file."""
+        try:
+            return self._commits, self._path.stat().st_mtime_ns
+        except OSError:
+            return self._commits, 0
 
     def put(self, tenant: str, name: str, program: Program, description: dict[str, Any]) -> None:
         row = tenant, name, program.digest, time.time(), program.filename, json.dumps(description)
@@ -90,8 +97,10 @@ class Uploads:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
-                yield database
+            with closing(sqlite3.connect(self._path, timeout=30)) as database:
+                with database:
+                    yield database
+                self._commits += database.total_changes
         except (OSError, sqlite3.Error) as error:
             message = f"cannot use {self._path}: {error}. Check the disk, or set --data-dir."
             raise TartletError("internal", message) from None
