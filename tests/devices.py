@@ -41,4 +41,4 @@ def start(path, kernels="numba", dtype="float32", pages=64, step_tokens=40, over
     scheduler = Scheduler(
         Pool(store, pages, 100, 100), Budget(step_tokens, 16), folder.config.window
     )
-    return Driver(CheckedEngine(scheduler, runner, None, overlap))
+    return Driver(CheckedEngine(scheduler, runner, None, None, overlap))

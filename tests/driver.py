@@ -11,7 +11,7 @@ class Driver:
     def __init__(self, engine):
         self.engine, self.ids = engine, itertools.count(1)
         self.results, self.usage = defaultdict(pb.Progress), {}
-        self.connection = Connection(engine.scheduler, engine.transfers, self._receive)
+        self.connection = Connection(engine, self._receive)
         engine.connections.append(self.connection)
         self.run = self.open_run()
 

@@ -60,6 +60,8 @@ class BruteForce:
 class Device:
     """The runner, the store and the archive in one."""
 
+    distributions = None
+
     def __init__(self):
         self.slots, self.swap, self.files, self.sampled = {}, {}, {}, []
         self.faults = []  # For the next steps: "launch" or "finish".
@@ -152,4 +154,4 @@ class CheckedEngine(Engine):
 def fake_engine(pages=64, swap=1000, cache=1000, tokens=32, readouts=16, window=None, overlap=True):
     device = Device()
     scheduler = Scheduler(Pool(device, pages, swap, cache), Budget(tokens, readouts), window)
-    return CheckedEngine(scheduler, device, device, overlap)
+    return CheckedEngine(scheduler, device, device, None, overlap)

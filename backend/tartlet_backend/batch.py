@@ -1,7 +1,9 @@
 """What the scheduler hands to the runner for one step, and what comes back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from tartlet_backend.protocol import backend_pb2 as pb
 
 PLACEHOLDER = 0  # Stands for a token that the step in flight is still sampling.
 
@@ -14,6 +16,42 @@ class Sampling(NamedTuple):
     seed: int
 
 
+class Variant(NamedTuple):
+    """What KV depends on, besides the model and the tokens."""
+
+    adapter: str = ""
+    steering: tuple[tuple[int, bytes], ...] = ()  # Layers, and their vectors.
+
+    @staticmethod
+    def of(given: pb.Variant) -> "Variant | None":
+        variant = Variant(given.adapter, tuple(sorted(given.steering.items())))
+        return variant if any(variant) else None
+
+
+class Shaping(NamedTuple):
+    """What is done to the logits of one draw."""
+
+    options: pb.Shaping
+    history: list[int]  # The tokens to penalise.
+    banned: frozenset[int]
+    masks: list[bytes]  # From grammars: a bit for each allowed token.
+
+
+class Seen(NamedTuple):
+    """The tokens that a row attends to."""
+
+    indices: list[int]
+    slots: list[int]
+    oldest: int  # The first index in its sliding window.
+
+
+class Probe(NamedTuple):
+    logits: bool
+    hidden: int | None
+    attention: Seen | None
+    distribution: bool
+
+
 class Readout(NamedTuple):
     """What is wanted of the distribution after one token of the batch."""
 
@@ -23,6 +61,8 @@ class Readout(NamedTuple):
     top: int
     entropy: bool
     targets: list[int]
+    shaping: Shaping | None = None
+    probe: Probe | None = None
 
 
 class Reading(NamedTuple):
@@ -35,6 +75,7 @@ class Reading(NamedTuple):
     top_tokens: list[int]
     top_logprobs: list[float]
     target_logprobs: list[float]
+    probed: dict[str, Any] | None = None  # By the fields of Probe: bytes, or a distribution.
 
 
 @dataclass(slots=True)
@@ -62,6 +103,8 @@ class Batch:
     copies: list[tuple[int, int]] = field(default_factory=list)  # From block, to block; done first.
     feeds: list[tuple[int, int]] = field(default_factory=list)  # Row, previous step's readout.
     readouts: list[Readout] = field(default_factory=list)
+    embeddings: dict[int, bytes] = field(default_factory=dict)  # By row.
+    variants: dict[Variant, list[int]] = field(default_factory=dict)  # The rows of each.
 
     def end_chunk(self, blocks: list[int], visible: list[int]) -> None:
         """The rows since the last chunk attend to these pages."""
@@ -76,6 +119,17 @@ class Launched(Protocol):
         """Waits for the device. Gives a reading for each readout."""
 
 
+class Distributions(Protocol):
+    def mix(self, parts: list[tuple[Any, float]]) -> Any: ...
+
+    def residual(self, row: Any, tokens: list[int], probabilities: list[float]) -> Any: ...
+
+    def read(self, row: Any, readout: Readout) -> Reading: ...
+
+
 class Runner(Protocol):
+    @property
+    def distributions(self) -> Distributions: ...
+
     def launch(self, batch: Batch) -> Launched:
         """Starts a step. Steps run on the device in the order of their launch."""

@@ -3,22 +3,27 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
+from tartlet_backend.batch import Variant
+from tartlet_backend.grammars import Guide
+from tartlet_backend.kv.page import Extra
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.request import Request, Run
-from tartlet_backend.scheduler import Scheduler
-from tartlet_backend.transfers import Transfers
+
+if TYPE_CHECKING:
+    from tartlet_backend.engine import Engine
 
 HOLD_SECONDS = 0.010  # How long a generation's tokens may wait for others to share their frame.
 
 
 class Connection:
-    def __init__(
-        self, scheduler: Scheduler, transfers: Transfers, send: Callable[[pb.Results | None], None]
-    ) -> None:
+    def __init__(self, engine: "Engine", send: Callable[[pb.Results | None], None]) -> None:
         """`send` takes each frame for the worker, and None when the connection has ended."""
-        self.scheduler, self._transfers, self._send = scheduler, transfers, send
+        self.scheduler, self._transfers, self._send = engine.scheduler, engine.transfers, send
+        self._grammars, self._distributions = engine.grammars, engine.runner.distributions
         self.runs: dict[int, Run] = {}
         self.sequences: dict[int, tuple[Sequence, Run]] = {}
         self.requests: dict[int, Request] = {}
@@ -90,7 +95,42 @@ class Connection:
         run.sequences.add(number)
 
     def _append(self, command: pb.Append) -> None:
-        self.sequences[command.sequence][0].append(command.tokens, command.positions)
+        sequence, _ = self.sequences[command.sequence]
+        extras = enumerate(
+            zip_longest(command.embeddings, command.unseen, fillvalue=b""), len(sequence)
+        )
+        sequence.append(command.tokens, command.positions)
+        for index, (embedding, unseen) in extras:
+            if embedding or unseen:
+                sequence.set_extra(index, Extra(embedding, int.from_bytes(unseen, "little")))
+
+    def _keep(self, command: pb.Keep) -> None:
+        sequence, _ = self.sequences[command.sequence]
+        self._transfers.keep(sequence, command.first, command.indices[:])
+
+    def _derive(self, command: pb.Derive) -> None:
+        held = self.runs[command.run].distributions
+        parts = [held[part] for part in command.parts]
+        if command.weights:
+            held[command.id] = self._distributions.mix([*zip(parts, command.weights, strict=True)])
+        elif parts:
+            proposal = command.tokens[:], command.probabilities[:]
+            held[command.id] = self._distributions.residual(parts[0], *proposal)
+        else:
+            held.pop(command.id, None)  # Its pass may have been cancelled.
+
+    def _query(self, command: pb.Forward) -> None:
+        """Answered at once, since it needs no step."""
+        run, nothing = self.runs[command.query.run], Sequence(self.scheduler.pool, 0, None)
+        request = self.requests[command.id] = Request(command, run, nothing)
+        readout = request.launch_readout(0, command.readouts[0])
+        reading = self._distributions.read(run.distributions[command.query.distribution], readout)
+        nothing.close()
+        if request.fault_in(reading):
+            message = "the distribution and the sampler leave no token to draw."
+            return self.scheduler.fail(request, "invalid-argument", message)
+        request.receive(reading)
+        self.scheduler.finish(request)
 
     def _truncate(self, command: pb.Truncate) -> None:
         self.sequences[command.sequence][0].truncate(command.length)
@@ -119,13 +159,23 @@ class Connection:
             sequence.priority = command.priority
         if command.HasField("prefix_cache"):
             sequence.scope = run.tenant if command.prefix_cache else None
+        if command.HasField("variant"):
+            sequence.variant = Variant.of(command.variant)
+        if command.HasField("grammar"):
+            sequence.guide = self._guide(command.grammar, sequence)
+
+    def _guide(self, grammar: str, sequence: Sequence) -> Guide | None:
+        return Guide(self._grammars, grammar, len(sequence)) if grammar else None
 
     def _unshare(self, command: pb.Unshare) -> None:
         self._transfers.unshare(self.runs[command.run].tenant, command.name)
 
     def _forward(self, command: pb.Forward) -> None:
+        if command.HasField("query"):
+            return self._query(command)
         sequence, run = self.sequences[command.sequence]
         request = self.requests[command.id] = Request(command, run, sequence)
+        request.guide = self._guide(command.grammar, sequence)
         if kind := command.WhichOneof("then"):
             request.then = partial(self._transfers.start, kind, getattr(command, kind))
         self.scheduler.submit(request)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tartlet_backend.batch import Launched, Runner
 from tartlet_backend.connection import Connection
+from tartlet_backend.grammars import Grammars
 from tartlet_backend.kv.audit import audit
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.scheduler import Scheduler
@@ -23,10 +24,16 @@ GRACE_SECONDS = 0.25
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, archive: Archive, overlap: bool
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        archive: Archive,
+        grammars: Grammars,
+        overlap: bool,
     ) -> None:
         """With `overlap`, a step is launched before the one in flight is finished."""
         self.scheduler, self.runner, self.overlap = scheduler, runner, overlap
+        self.grammars = grammars
         self.transfers = Transfers(scheduler, archive, self._in_background)
         self._stuck_since: float | None = None
         self._threads = ThreadPoolExecutor(2)
@@ -64,7 +71,7 @@ class Engine:
                     return self._handle_standstill(step)
             self._stuck_since = None
             # Finished one step late, so that the device never waits for Python.
-            while len(flying) > (1 if step.has_work and self.overlap else 0):
+            while len(flying) > (1 if self.overlap and step.may_overlap else 0):
                 oldest, launched = flying[0]
                 scheduler.commit(oldest, launched.finish() if launched else [])
                 del flying[0]

@@ -2,14 +2,18 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 import torch
 
 from tartlet_backend.engine import Engine
+from tartlet_backend.grammars import Grammars
 from tartlet_backend.kernels import Kernels
 from tartlet_backend.kernels.reference import TorchKernels
 from tartlet_backend.kv.pool import Pool
+from tartlet_backend.models.adapters import Adapter, Misfit, load_adapter
 from tartlet_backend.models.config import ModelConfig
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.folder import ModelError, ModelFolder
@@ -36,9 +40,11 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
     page_bytes = PAGE_SIZE * config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
     try:
         decoder = Decoder(config, weights, _kernels(config, device, dtype))
+        adapters = _load_adapters(options.adapter, decoder, info)
         pages = _pages(options.kv_tokens, _affordable_bytes(device) // page_bytes)
         store = TensorStore(decoder, pages, options.swap_dir)
         runner = ModelRunner(decoder, store.blocks, info.vocab_size)
+        runner.adapters = adapters
         if gpu:
             runner.capture_graphs()
         runner.warm_up()
@@ -51,6 +57,7 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
         ) from error
 
     info.name, info.context_length = options.model, config.context_length
+    info.hidden_size, info.layers = config.hidden, config.layers
     info.page_size, info.pool_pages = PAGE_SIZE, pages
     info.device, info.dtype = str(device), str(dtype).removeprefix("torch.")
     swap_space = psutil.virtual_memory().available if gpu else _free_disk(options.swap_dir)
@@ -59,9 +66,10 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
     scheduler = Scheduler(
         pool, Budget(options.step_tokens or (4096 if gpu else 512)), config.window
     )
-    archive = SnapshotFiles(info, config, weights.digest(), dtype)
+    digests = {name: adapter.digest for name, adapter in adapters.items()}
+    archive = SnapshotFiles(info, config, weights.digest(), dtype, digests)
     # On a CPU, `launch` does all the work: finishing a step late would only delay its tokens.
-    return Engine(scheduler, runner, archive, overlap=gpu), info
+    return Engine(scheduler, runner, archive, Grammars(info), overlap=gpu), info
 
 
 def choose_device(name: str) -> torch.device:
@@ -94,6 +102,23 @@ def _kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> K
     from tartlet_backend.kernels.gpu import TritonKernels  # Only GPU builds of torch bring Triton.
 
     return TritonKernels(config, device, dtype)
+
+
+def _load_adapters(
+    given: Iterable[str], decoder: Decoder, info: pb.ModelInfo
+) -> dict[str, Adapter]:
+    """Each backend is offered all of the daemon's adapters, and takes those that fit its model."""
+    adapters, kernels = {}, decoder.kernels
+    for name, _, folder in (entry.partition("=") for entry in given):
+        try:
+            path = Path(folder).expanduser()
+            adapters[name] = load_adapter(path, decoder.config, kernels.device, kernels.dtype)
+            info.adapters[name] = ""
+        except Misfit as misfit:
+            info.adapters[name] = str(misfit)
+        except ModelError as error:
+            raise ModelError(f"the adapter {name} in {folder} can't be used: {error}") from None
+    return adapters
 
 
 def _pages(tokens: int | None, default: int) -> int:

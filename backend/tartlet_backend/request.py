@@ -1,11 +1,15 @@
 """A pass or a generation, from its arrival to its last result."""
 
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from tartlet_backend.batch import Reading, Readout, Sampling
+from tartlet_backend.batch import Probe, Reading, Readout, Sampling, Seen, Shaping
+from tartlet_backend.grammars import Guide
 from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.protocol import Refusal
 from tartlet_backend.protocol import backend_pb2 as pb
 
 
@@ -16,6 +20,7 @@ class Run:
     tenant: str
     priority: int
     sequences: set[int] = field(default_factory=set)
+    distributions: dict[int, Any] = field(default_factory=dict)
     computed_tokens: int = 0
     cached_tokens: int = 0
 
@@ -41,6 +46,14 @@ class Request:
         self.report_every = forward.generate.report_every
         self._indices = list(forward.readouts)
         self._targets = list(forward.targets)
+        self.probes = forward.probes if forward.HasField("probes") else None
+        self.guide: Guide | None = None
+        self._shaping = options = forward.sampler.shaping
+        self._shapes = forward.sampler.HasField("shaping")
+        self._penalises = bool(
+            options.repetition_penalty or options.frequency_penalty or options.presence_penalty
+        )
+        self.refusal: Refusal | None = None  # Found while its rows were planned.
         self.prompt_length = len(sequence)
         self.total = forward.generate.max_tokens if self.generates else len(self._indices)
 
@@ -58,17 +71,51 @@ class Request:
     def runnable(self) -> bool:
         return not self.fully_launched and (not self.generates or self.launched < self.credit)
 
+    @property
+    def needs_its_tokens(self) -> bool:
+        """Its next step can't be planned while its last sample is still on the device."""
+        return self.generates and bool(self._penalises or self.guide or self.sequence.guide)
+
     def wanted(self, limit: int) -> list[int]:
         """The indices of its next readouts."""
         if self.generates:
             return [len(self.sequence) - 1]
         return self._indices[self.launched : self.launched + limit]
 
-    def launch_readout(self, row: int, index: int) -> Readout:
+    def launch_readout(self, row: int, index: int, seen: Seen | None = None) -> Readout:
         each = len(self._targets) // self.total
         targets = self._targets[self.launched * each : (self.launched + 1) * each]
+        shaping = probe = None
+        if self.sampling and (self._shapes or self.guide or self.sequence.guide):
+            shaping = self._shape(index + 1)
+        if probes := self.probes:
+            hidden = probes.hidden if probes.HasField("hidden") else None
+            probe = Probe(probes.logits, hidden, seen, bool(probes.distributions))
         self.launched += 1
-        return Readout(row, index, self.sampling, self.top, self.entropy, targets)
+        return Readout(row, index, self.sampling, self.top, self.entropy, targets, shaping, probe)
+
+    def _shape(self, length: int) -> Shaping:
+        sequence, masks = self.sequence, []
+        for guide in (self.guide, sequence.guide):
+            try:
+                if guide and guide.start <= length:
+                    masks.append(guide.mask(sequence.tokens(guide.start, length)))
+            except Refusal as refusal:
+                self.refusal = refusal
+        history = sequence.visible_tokens(length) if self._penalises else []
+        banned = self.stop_tokens if self.launched < self._shaping.min_tokens else frozenset()
+        return Shaping(self._shaping, history, banned, [mask for mask in masks if mask])
+
+    def fault_in(self, reading: Reading) -> tuple[str, str] | None:
+        """The kind and the message of the failure that a reading means."""
+        if self.refusal:
+            return self.refusal.kind, self.refusal.message
+        if math.isnan(reading.logprob):
+            cause = "Check its inputs and weights; after an overflow, try another --dtype."
+            return "internal", f"the model computed NaN. {cause}"
+        if math.isnan(reading.sampled_logprob):
+            return "invalid-argument", "the sampler and the grammar leave no token to draw."
+        return None
 
     def count_rows(self, rows: int, input_done: bool) -> None:
         self.run.computed_tokens += rows
@@ -93,6 +140,11 @@ class Request:
             progress.entropies.append(reading.entropy)
         if self._targets:
             progress.target_logprobs.extend(reading.target_logprobs)
+        for kind, value in (reading.probed or {}).items():
+            if kind == "distribution" and self.probes:
+                self.run.distributions[self.probes.distributions[self.received - 1]] = value
+            else:
+                getattr(progress, kind).append(value)
 
     def rewind(self) -> None:
         """Forgets the steps in flight."""

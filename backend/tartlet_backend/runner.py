@@ -10,7 +10,10 @@ from torch import Tensor
 from tartlet_backend.batch import Batch, Readout
 from tartlet_backend.kernels import Rows, upload
 from tartlet_backend.kv.page import SCRAP_SLOT
+from tartlet_backend.models.adapters import Adapter
 from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.models.taps import Taps
+from tartlet_backend.sampling.distributions import TensorDistributions
 from tartlet_backend.sampling.readings import Readings
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, blocks: Tensor, vocab_size: int) -> None:
         self.decoder, self.blocks, self.vocab_size = decoder, blocks, vocab_size
         self.device, self.cache = decoder.kernels.device, list(blocks.flatten(1, 2))
+        self.adapters: dict[str, Adapter] = {}
+        self.distributions = TensorDistributions(vocab_size)
         self.graphs: Graphs | None = None
         self._sampled = torch.empty(0)  # The last step's tokens, for those of this one to read.
 
@@ -51,20 +56,23 @@ class ModelRunner:
         if batch.feeds:
             targets, sources = self._upload(batch.feeds).T
             rows[0, targets] = self._sampled[sources]
-        if self.graphs and self.graphs.fits(batch):
+        taps = Taps(batch, self.decoder.kernels, self.adapters)
+        if self.graphs and self.graphs.fits(batch) and not taps:
             hidden = self.graphs.run(batch, rows)
         else:
-            hidden = self._forward(Rows(*rows), self.decoder.kernels.plan(batch))
+            hidden = self.decoder.forward(
+                Rows(*rows), self.decoder.kernels.plan(batch), self.cache, taps
+            )
         if not batch.readouts:
             return Readings()
         if len(batch.readouts) < len(hidden):
             hidden = hidden[self._upload([readout.row for readout in batch.readouts])]
-        readings = Readings()
+        readings = Readings(taps.found)
         self._sampled = readings.take(self.decoder.head(hidden), batch.readouts, self.vocab_size)
         return readings
 
     def _forward(self, rows: Rows, plan: Any) -> Tensor:
-        return self.decoder.forward(rows, plan, self.cache)
+        return self.decoder.forward(rows, plan, self.cache, Taps(Batch(), self.decoder.kernels, {}))
 
     def _upload(self, values: Any) -> Tensor:
         return upload(values, np.int64, self.device)

@@ -1,7 +1,6 @@
 """Chooses what runs in each step. There are no phases, only one budget of tokens."""
 
 import itertools
-import math
 from dataclasses import dataclass
 
 from tartlet_backend import ranking
@@ -110,12 +109,13 @@ class Scheduler:
         self.give_up((holders or step.starved)[-1])
 
     def give_up(self, request: Request) -> None:
+        self.fail(request, "out-of-memory", self.full_message())
+
+    def full_message(self) -> str:
         pool, swap = (f"{pages * PAGE_SIZE:,}" for pages in (self.pool.total, self.pool.swap_total))
-        self.fail(
-            request,
-            "out-of-memory",
+        return (
             f"the KV pool of {pool} tokens and the swap space of {swap} are full. "
-            "Close contexts, or raise --kv-tokens or --swap-tokens.",
+            "Close contexts, or raise --kv-tokens or --swap-tokens."
         )
 
     def finish(self, request: Request) -> None:
@@ -156,10 +156,9 @@ class Scheduler:
             sequence.truncate(len(sequence) - 1)
 
     def _receive(self, request: Request, reading: Reading) -> None:
-        if math.isnan(reading.logprob):
-            message = "the model computed NaN. If it overflowed in float16, try another --dtype."
+        if fault := request.fault_in(reading):
             request.rewind()
-            return self.fail(request, "internal", message)
+            return self.fail(request, *fault)
         request.receive(reading)
         if request.generates:
             sequence = request.sequence

@@ -33,7 +33,7 @@ class Service(backend_pb2_grpc.BackendServicer):
     ) -> Iterator[pb.Results]:
         engine = self.engine
         outbox: SimpleQueue[pb.Results | None] = SimpleQueue()
-        connection = Connection(engine.scheduler, engine.transfers, outbox.put)
+        connection = Connection(engine, outbox.put)
 
         def read() -> None:
             try:

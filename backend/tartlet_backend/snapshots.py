@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tartlet_backend.models.config import ModelConfig
-from tartlet_backend.protocol import Refusal, snapshot
+from tartlet_backend.protocol import EMBEDDED, Refusal, snapshot
 from tartlet_backend.protocol import backend_pb2 as pb
 
 _DTYPES = {
@@ -43,8 +43,15 @@ def fingerprint(config: ModelConfig, weights: str, dtype: torch.dtype) -> dict[s
 
 class SnapshotFiles:
     def __init__(
-        self, info: pb.ModelInfo, config: ModelConfig, weights: str, dtype: torch.dtype
+        self,
+        info: pb.ModelInfo,
+        config: ModelConfig,
+        weights: str,
+        dtype: torch.dtype,
+        adapters: dict[str, str],
     ) -> None:
+        """`weights` is a digest, and `adapters` has one for each name."""
+        self._adapters = adapters
         self._info, self._config, self._dtype = info, config, dtype
         self._fingerprint = fingerprint(config, weights, dtype)
 
@@ -59,9 +66,16 @@ class SnapshotFiles:
         metadata = {
             "tartlet_snapshot": str(snapshot.FORMAT),
             "model": self._info.name,
-            "fingerprint": json.dumps(self._fingerprint),
+            "fingerprint": json.dumps(self._fingerprint_with(state.variant)),
             "note": state.note,
         }
+        if state.variant.adapter or state.variant.steering:
+            vectors = {
+                n: np.frombuffer(v, np.float32).tolist() for n, v in state.variant.steering.items()
+            }
+            metadata["variant"] = json.dumps(
+                {"adapter": state.variant.adapter, "steering": vectors}
+            )
         entries = {
             name: snapshot.Entry(
                 _DTYPES[x.dtype], list(x.shape), x.flatten().view(torch.uint8).numpy().data
@@ -90,7 +104,8 @@ class SnapshotFiles:
                 return torch.empty(shape, dtype=dtype)
             return torch.frombuffer(entry.data, dtype=dtype).view(shape)
 
-        self._check_fingerprint(name, metadata)
+        variant = self._read_variant(name, metadata)
+        self._check_fingerprint(name, metadata, variant)
         length = len(entries["tokens"].data) // 8
         tokens, positions = (
             tensor(key, torch.int64, length).tolist() for key in ("tokens", "positions")
@@ -98,7 +113,7 @@ class SnapshotFiles:
         visible = tensor("visible", torch.bool, length).view(torch.uint8).numpy() != 0
         shape = config.layers, int(visible.sum()), config.kv_heads, config.head_dim
         data = tensor("keys", self._dtype, *shape), tensor("values", self._dtype, *shape)
-        if not all(0 <= token < self._info.vocab_size for token in tokens):
+        if not all(0 <= token < self._info.vocab_size or token == EMBEDDED for token in tokens):
             raise snapshot.damaged(name, "it has a token outside the vocabulary")
         if not all(0 <= position < 1 << 31 for position in positions):
             raise snapshot.damaged(name, "it has a position out of range")
@@ -109,12 +124,43 @@ class SnapshotFiles:
             _check_prefix(name, tokens, order.expect.tokens[:])
         hidden = np.flatnonzero(np.diff(visible, prepend=True, append=True)).tolist()
         return pb.State(
-            tokens=tokens, positions=positions, hidden=hidden, note=metadata["note"]
+            tokens=tokens,
+            positions=positions,
+            hidden=hidden,
+            note=metadata["note"],
+            variant=variant,
         ), data
 
-    def _check_fingerprint(self, name: str, metadata: dict[str, str]) -> None:
+    def _fingerprint_with(self, variant: pb.Variant) -> dict[str, str]:
+        parts = self._fingerprint.copy()
+        if variant.adapter:
+            parts["adapter"] = self._adapters.get(variant.adapter, "not served")
+        if variant.steering:
+            vectors = (b"%d:%s" % pair for pair in sorted(variant.steering.items()))
+            parts["steering"] = xxhash.xxh3_128_hexdigest(b"".join(vectors))
+        return parts
+
+    def _read_variant(self, name: str, metadata: dict[str, str]) -> pb.Variant:
         try:
-            theirs, ours = dict(json.loads(metadata["fingerprint"])), self._fingerprint
+            given = json.loads(metadata.get("variant", '{"adapter": "", "steering": {}}'))
+            vectors = {
+                int(n): np.array(v, np.float32).tobytes() for n, v in given["steering"].items()
+            }
+            variant = pb.Variant(adapter=given["adapter"], steering=vectors)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise snapshot.damaged(name, "its adapter or steering can't be read") from None
+        # What doesn't fit is left out, and so shows in the fingerprint.
+        for layer, vector in vectors.items():
+            if len(vector) != 4 * self._config.hidden:
+                del variant.steering[layer]
+        return variant
+
+    def _check_fingerprint(self, name: str, metadata: dict[str, str], variant: pb.Variant) -> None:
+        try:
+            theirs, ours = (
+                dict(json.loads(metadata["fingerprint"])),
+                self._fingerprint_with(variant),
+            )
         except (ValueError, TypeError):
             raise snapshot.damaged(name, "its fingerprint can't be read") from None
         if differing := [part for part in ours | theirs if ours.get(part) != theirs.get(part)]:

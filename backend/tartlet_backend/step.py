@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from tartlet_backend.batch import Batch
+from tartlet_backend.batch import Batch, Seen
 from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, SCRAP_SLOT, Page
 from tartlet_backend.kv.room import Room
 from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.protocol import EMBEDDED, Refusal
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.request import Request
 
@@ -40,6 +41,11 @@ class Step:
     @property
     def has_work(self) -> bool:
         return bool(self.shares or self._copied)
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether the next step can be planned before this one is finished."""
+        return self.has_work and not any(share.request.needs_its_tokens for share in self.shares)
 
     def add(self, request: Request, rows: int, readouts: int) -> None:
         """Adds as much of a request as the limits and the pool allow."""
@@ -101,12 +107,14 @@ class Step:
                     break
                 again.append(index - start)
             for at in [*again, *range(page.computed, fill)]:
-                if len(batch.tokens) >= row_limit or not self._add_row(sequence, page, blocks, at):
+                if len(batch.tokens) >= row_limit or not self._add_row(request, page, blocks, at):
                     return True
                 if wanted and wanted[-1] == start + at:
-                    request.last_readout = len(batch.readouts)
-                    row = len(batch.tokens) - 1
-                    batch.readouts.append(request.launch_readout(row, wanted.pop()))
+                    request.last_readout, row = len(batch.readouts), len(batch.tokens) - 1
+                    seen = None
+                    if request.probes and request.probes.attention:
+                        seen = self._seen(sequence, page, blocks, at)
+                    batch.readouts.append(request.launch_readout(row, wanted.pop(), seen))
             if page is not own:
                 break
         return True
@@ -137,16 +145,19 @@ class Step:
         self.room.protect([page])
         return page, fill
 
-    def _add_row(self, sequence: Sequence, page: Page, blocks: list[int], at: int) -> bool:
-        batch, number = self.batch, len(blocks) - 1
+    def _add_row(self, request: Request, page: Page, blocks: list[int], at: int) -> bool:
+        batch, sequence, number = self.batch, request.sequence, len(blocks) - 1
         index, offset = sequence.starts[number] + at, number * PAGE_SIZE + at
+        token, extra = page.tokens[at], page.extras.get(at) if page.extras else None
         # A token that is run again for a readout leaves its KV alone, since others may share it. If
         # the token now sees other things than it did, it needs fresh KV of its own for this step.
         stale = at < page.computed and index >= sequence.plain
-        if stale:
-            if not self._spare_slots:
-                return False
+        if stale and not self._spare_slots:
+            return False
+        # Such a row, and one with a mask, is a chunk by itself, with visibility bits of its own.
+        if alone := stale or (extra and extra.unseen):
             self._end_chunk(sequence, blocks)
+        if stale:
             slot = self._spare_slots.pop()
             offset = len(blocks) * PAGE_SIZE + slot % PAGE_SIZE
         elif at < page.computed:
@@ -154,17 +165,40 @@ class Step:
         else:
             slot = page.block * PAGE_SIZE + at
             self._write(page, at + 1)
-        batch.tokens.append(page.tokens[at])
+        if token == EMBEDDED:
+            token = 0
+            if extra:
+                batch.embeddings[len(batch.tokens)] = extra.embedding
+            else:
+                message = f"index {index:,} is an embedding that was not kept. Append something."
+                request.refusal = Refusal("invalid-argument", message)
+        if sequence.variant:
+            batch.variants.setdefault(sequence.variant, []).append(len(batch.tokens))
+        batch.tokens.append(token)
         batch.positions.append(page.positions[at])
         batch.slots.append(slot)
         batch.offsets.append(offset)
         oldest = index + 1 - self.window if self.window else 0
         batch.window_starts.append(sequence.offset_of(oldest) if oldest > 0 else 0)
-        if stale:
-            visible = [*sequence.visible[: len(blocks)], 1 << slot % PAGE_SIZE]
-            visible[-2] &= (1 << at) - 1
-            batch.end_chunk([*blocks, slot // PAGE_SIZE], visible)
+        if alone:
+            table, visible = blocks, _visible_before(sequence, page, number, at)
+            if stale:
+                table, visible = [*blocks, slot // PAGE_SIZE], [*visible, 0]
+            visible[-1] |= 1 << offset % PAGE_SIZE
+            batch.end_chunk(table, visible)
         return True
+
+    def _seen(self, sequence: Sequence, page: Page, blocks: list[int], at: int) -> Seen:
+        """For the row that has just been added."""
+        index, slot = sequence.starts[len(blocks) - 1] + at, self.batch.slots[-1]
+        slots = {
+            sequence.starts[number] + place: blocks[number] * PAGE_SIZE + place
+            for number, bits in enumerate(_visible_before(sequence, page, len(blocks) - 1, at))
+            for place in range(PAGE_SIZE)
+            if bits >> place & 1
+        }
+        slots[index] = page.block * PAGE_SIZE + at if slot == SCRAP_SLOT else slot
+        return Seen(list(slots), list(slots.values()), index + 1 - (self.window or index + 1))
 
     def _end_chunk(self, sequence: Sequence, blocks: list[int]) -> None:
         if len(self.batch.tokens) > self.batch.row_starts[-1]:
@@ -178,3 +212,15 @@ class Step:
             page.written_in = self.number
             self._computed_before.append((page, page.computed))
         page.computed = computed
+
+
+def _visible_before(sequence: Sequence, page: Page, number: int, at: int) -> list[int]:
+    """The visibility bits of the earlier tokens, as one token sees them."""
+    visible, index = sequence.visible[: number + 1], sequence.starts[number] + at
+    visible[-1] &= (1 << at) - 1
+    unseen = page.extras[at].unseen if page.extras and at in page.extras else 0
+    for distance in range(min(unseen.bit_length(), index)):
+        if unseen >> distance & 1:
+            earlier = sequence.page_of(index - 1 - distance)
+            visible[earlier] &= ~(1 << index - 1 - distance - sequence.starts[earlier])
+    return visible

@@ -7,10 +7,12 @@ So it happens whole or not at all: when it fails, the worker drops that sequence
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from tartlet_backend.kv.page import GAP
+from tartlet_backend.batch import Variant
+from tartlet_backend.kv.page import GAP, Extra
 from tartlet_backend.kv.room import Room
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.kv.store import Address
@@ -40,6 +42,12 @@ class Shared(NamedTuple):
     expires_at: float
 
 
+@dataclass
+class _Failed:
+    failure: tuple[str, str]
+    done: bool = True
+
+
 class Transfers:
     def __init__(self, scheduler: Scheduler, archive: Archive, background: Background) -> None:
         self._scheduler, self._pool = scheduler, scheduler.pool
@@ -49,6 +57,25 @@ class Transfers:
 
     def start(self, kind: str, order: Any, request: Request) -> None:
         self._attempt(request, partial(getattr(self, f"_{kind}"), request, order))
+
+    def keep(self, sequence: Sequence, first: int, indices: list[int]) -> None:
+        """Moves computed tokens up to `first`, in place of the others from there on."""
+        # The page that they move into is written anew, since it may be shared.
+        number = sequence.page_of(first)
+        before = [i for i in range(sequence.starts[number], first) if sequence.is_visible(i)]
+        kept = [
+            (p.tokens[at], p.positions[at], (p.extras or {}).get(at))
+            for p, at in map(sequence.locate, indices)
+        ]
+        data = self._read(sequence, before + indices)
+        sequence.truncate(first)
+        sequence.plain = min(sequence.plain, first)
+        sequence.append([token for token, _, _ in kept], [place for _, place, _ in kept])
+        for index, (_, _, extra) in enumerate(kept, first):
+            if extra and extra.embedding:
+                sequence.set_extra(index, Extra(extra.embedding, 0))
+        if not self._fill(sequence, sequence.page_of(first), data):
+            sequence.awaits = [_Failed(("out-of-memory", self._scheduler.full_message()))]
 
     def unshare(self, tenant: str, name: str) -> None:
         if shared := self.shared.pop((tenant, name), None):
@@ -119,11 +146,10 @@ class Transfers:
         self._background(work, lambda outcome: self._attempt(request, lambda: then(outcome())))
 
     def _read(self, sequence: Sequence, indices: list[int]) -> Any:
-        addresses = []
-        for index in indices:
-            page = sequence.pages[number := sequence.page_of(index)]
-            addresses.append(Address(page.block, page.swap_slot, index - sequence.starts[number]))
-        return self._pool.store.read(addresses)
+        places = map(sequence.locate, indices)
+        return self._pool.store.read(
+            [Address(page.block, page.swap_slot, at) for page, at in places]
+        )
 
     def _install(self, request: Request, state: pb.State, data: Any) -> None:
         sequence, pool = request.sequence, self._pool
@@ -139,19 +165,28 @@ class Transfers:
                 f"{pool.total * PAGE_SIZE:,}. Raise --kv-tokens.",
             )
 
-        room, slots = Room(pool), list[int]()
-        room.queued = [queued.sequence for queued in self._scheduler.requests]
-        room.protect(sequence.pages)
-        for number, page in enumerate(sequence.pages):
-            if page is not GAP:
-                if not room.place(page):
-                    return self._scheduler.give_up(request)
-                bits, page.computed = sequence.visible[number], len(page.tokens)
-                slots += [page.block * PAGE_SIZE + at for at in range(PAGE_SIZE) if bits >> at & 1]
-        pool.store.write(data, slots)
+        if not self._fill(sequence, 0, data):
+            return self._scheduler.give_up(request)
         self._publish(request, state)
 
+    def _fill(self, sequence: Sequence, first: int, data: Any) -> bool:
+        """Gives private pages, from a number on, the KV of their visible tokens."""
+        room, slots = Room(self._pool), list[int]()
+        room.queued = [queued.sequence for queued in self._scheduler.requests]
+        pages = list(zip(sequence.pages[first:], sequence.visible[first:], strict=True))
+        room.protect([page for page, _ in pages])
+        if not all(room.place(page) for page, _ in pages):
+            return False
+        for page, bits in pages:
+            if page is not GAP:
+                self._pool.release_source(page)
+                page.computed = len(page.tokens)
+                slots += [page.block * PAGE_SIZE + at for at in range(PAGE_SIZE) if bits >> at & 1]
+        self._pool.store.write(data, slots)
+        return True
+
     def _publish(self, request: Request, state: pb.State) -> None:
+        request.sequence.variant, request.sequence.guide = Variant.of(state.variant), None
         progress = request.progress
         progress.state.CopyFrom(state)
         progress.starts.extend(request.sequence.starts)

@@ -16,9 +16,11 @@ from tartlet_sdk._errors import (
     TartletError,
     Timeout,
 )
+from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._messages import emit, receive
 from tartlet_sdk._model import Model, Tokenizer
-from tartlet_sdk._pass import Pass, Readout
+from tartlet_sdk._pass import Pass, Result
+from tartlet_sdk._readout import Distribution, Readout
 from tartlet_sdk._sampler import Sampler
 from tartlet_sdk._sequence import Page, Sequence
 from tartlet_sdk._stream import Reply, Step, Stream
@@ -32,6 +34,8 @@ __all__ = [
     "ContextFull",
     "Damaged",
     "Denied",
+    "Distribution",
+    "Grammar",
     "InvalidArgument",
     "LimitExceeded",
     "Model",
@@ -41,6 +45,7 @@ __all__ = [
     "Pass",
     "Readout",
     "Reply",
+    "Result",
     "Sampler",
     "Sequence",
     "Step",

@@ -30,7 +30,8 @@ class Chat(NamedTuple):
         """With the open turn, unless it is empty."""
         if self.tail != "turn" or not (turn := tokens[self.start :]):
             return self.messages
-        if turn[-1] in model.stop_tokens:
+        turn = [token for token in turn if token < model.vocab_size]  # Embeddings have no text.
+        if turn and turn[-1] in model.stop_tokens:
             turn.pop()
         return *self.messages, {"role": "assistant", "content": model.tokenizer.detokenize(turn)}
 

@@ -40,6 +40,20 @@ def number(value: Any, name: str) -> float:
     return float(value)
 
 
+def floats(values: Any, name: str) -> list[float]:
+    try:
+        return array("f", list(values)).tolist()
+    except (TypeError, OverflowError):
+        raise _wrong(name, values, "a list of numbers") from None
+
+
+def rows(values: Any, name: str) -> list[list[bool]]:
+    try:
+        return [[bool(value) for value in row] for row in values]
+    except TypeError:
+        raise _wrong(name, values, "a list of lists") from None
+
+
 def text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise _wrong(name, value, "a string")

@@ -8,8 +8,9 @@ from typing import Any, Self
 from tartlet_sdk import _check, _note
 from tartlet_sdk._chat import Chat, Message
 from tartlet_sdk._errors import InvalidArgument
+from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._model import Model
-from tartlet_sdk._pass import Pass
+from tartlet_sdk._pass import Pass, Result
 from tartlet_sdk._removed import Removed
 from tartlet_sdk._sampler import Sampler
 from tartlet_sdk._sequence import Page, Sequence
@@ -26,11 +27,22 @@ class Context:
         *,
         priority: int | None = None,
         cache: bool = True,
+        adapter: str | None = None,
+        steering: Mapping[int, Iterable[float]] | None = None,
     ) -> None:
-        """`priority` is by default the run's. Without `cache`, it leaves the prefix cache alone."""
+        """`priority` is by default the run's. Without `cache`, it leaves the prefix cache alone.
+
+        `adapter` names a served LoRA adapter. `steering` has, by layer, a vector to add to the
+        residual stream at that layer's output.
+        """
         _check.instance(template or {}, Mapping, "template")
         variables = copy.deepcopy(dict(template)) if template else {}
-        self._adopt(Sequence(model, priority=priority, cache=cache), Chat(), Removed(), variables)
+        self._adopt(
+            Sequence(model, priority=priority, cache=cache, adapter=adapter, steering=steering),
+            Chat(),
+            Removed(),
+            variables,
+        )
 
     def _adopt(
         self, sequence: Sequence, chat: Chat, removed: Removed, template: dict[str, Any]
@@ -42,6 +54,7 @@ class Context:
             template,
         )
         self._next: Pass | None = None
+        self._constrained = False
         return self
 
     @classmethod
@@ -128,6 +141,21 @@ class Context:
         self._sequence.set_priority(priority)
         return self
 
+    def constrain(self, grammar: Grammar | None) -> Self:
+        """From here on, samples follow the grammar: up to an end token, a message, or None.
+
+        It opens the assistant's turn. Its state follows `fork` and `truncate`.
+        """
+        undo = self._open_turn() if grammar else None
+        try:
+            self._sequence.constrain(grammar)
+        except BaseException:
+            if undo:
+                undo()
+            raise
+        self._constrained = grammar is not None
+        return self
+
     def hide(self, start: int, stop: int) -> Self:
         """Later tokens don't see that range. Indices stay, and pages hidden whole go back."""
         self._sequence.hide(start, stop)
@@ -170,6 +198,7 @@ class Context:
         sampler: Sampler | None = None,
         stop: Stop = None,
         ignore_eos: bool = False,
+        grammar: Grammar | None = None,
         top: int = 0,
         entropy: bool = False,
     ) -> Reply:
@@ -179,7 +208,7 @@ class Context:
         """
         undo = self._open_turn()
         try:
-            options = max_tokens, sampler, stop, ignore_eos, top, entropy
+            options = max_tokens, sampler, stop, ignore_eos, top, entropy, grammar
             return await Stream(self._sequence, *options, batched=True)._collect()
         except BaseException:
             undo()
@@ -192,13 +221,14 @@ class Context:
         sampler: Sampler | None = None,
         stop: Stop = None,
         ignore_eos: bool = False,
+        grammar: Grammar | None = None,
         top: int = 0,
         entropy: bool = False,
     ) -> Stream:
         """Like `generate`, a `Step` at a time. It starts at once."""
         undo = self._open_turn()
         try:
-            options = max_tokens, sampler, stop, ignore_eos, top, entropy
+            options = max_tokens, sampler, stop, ignore_eos, top, entropy, grammar
             return Stream(self._sequence, *options, batched=False)
         except BaseException:
             undo()
@@ -233,6 +263,54 @@ class Context:
     ) -> list[Step]:
         """Like `score` and then `append`, computing each token once."""
         return await self._score(text_or_ids, top, entropy, keep=True)
+
+    async def forward(
+        self,
+        tokens: Iterable[int] = (),
+        *,
+        embeddings: Iterable[Iterable[float]] | None = None,
+        positions: Iterable[int] | None = None,
+        mask: Iterable[Iterable[bool]] | None = None,
+        readouts: Iterable[int] | None = None,
+        sampler: Sampler | None = None,
+        top: int = 0,
+        entropy: bool = False,
+        targets: Iterable[Iterable[int]] | None = None,
+        logits: bool = False,
+        hidden: int | None = None,
+        attention: bool = False,
+        distribution: bool = False,
+    ) -> Result:
+        """One `Pass`. Its tokens are appended, and the result's `keep` can take some back.
+
+        `readouts` count from its first token, so -1 is the context's last token before it.
+        """
+        undo = self._open_turn()
+        try:
+            if readouts is not None:
+                readouts = [len(self) + i if isinstance(i, int) else i for i in readouts]
+            work = Pass(
+                self._sequence,
+                sampler=sampler,
+                top=top,
+                entropy=entropy,
+                logits=logits,
+                hidden=hidden,
+                attention=attention,
+                distribution=distribution,
+            )
+            found = await work.run(
+                tokens,
+                embeddings=embeddings,
+                positions=positions,
+                mask=mask,
+                readouts=readouts,
+                targets=targets,
+            )
+        except BaseException:
+            undo()
+            raise
+        return Result(found, work)
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """The tokens that `append` would add: with the BOS token if this is the first text."""
@@ -298,6 +376,8 @@ class Context:
 
     def _add(self, role: str, text: str) -> Self:
         self._advance({"role": role, "content": _check.text(text, "a message's text")}, [])
+        if self._constrained:
+            self.constrain(None)
         return self
 
     def _open_turn(self) -> Callable[[], None]:

@@ -39,6 +39,19 @@ class Model:
     def page_size(self) -> int:
         return int(self._handle.page_size())
 
+    @cached_property
+    def hidden_size(self) -> int:
+        return int(self._handle.hidden_size())
+
+    @cached_property
+    def layers(self) -> int:
+        return int(self._handle.layers())
+
+    @property
+    def adapters(self) -> list[str]:
+        """The served LoRA adapters that fit this model."""
+        return list(self._handle.adapters())
+
     @property
     def stop_tokens(self) -> list[int]:
         """The tokens that end a reply."""
@@ -91,7 +104,7 @@ class Tokenizer:
     def _pieces(self, before: list[int], ids: list[int]) -> list[str]:
         """The whole characters that each token adds."""
         with _wit.call(_wit.tokenize.Decoder.create, self._handle) as decoder:
-            decoder.push(before)
+            decoder.push([token for token in before if token < self._size])
             pieces = [decoder.push([token]) for token in ids]
             pieces[-1] += decoder.flush()
         return pieces

@@ -2,29 +2,24 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import InvalidArgument
-from tartlet_sdk._sampler import Sampler, configure, split_top
+from tartlet_sdk._readout import Distribution, Readout, collect, divide, fill
+from tartlet_sdk._sampler import Sampler, configure
 from tartlet_sdk._sequence import Sequence
 
-
-@dataclass(slots=True)
-class Readout:
-    """What a pass found at one index, about the token after it. What was not asked for is None."""
-
-    token: int | None = None
-    logprob: float | None = None
-    sampled_logprob: float | None = None
-    top: list[tuple[int, float]] | None = None
-    entropy: float | None = None
-    target_logprobs: list[float] | None = None
+EMBEDDED = (1 << 32) - 1  # Stands among the tokens for an input embedding.
 
 
 class Pass:
-    """Set up once, then run step after step. With nothing to read out, it only computes."""
+    """Set up once, then run step after step. With nothing to read out, it only computes.
+
+    `hidden` is a layer's input: 0 the embeddings, and `model.layers` or -1 the final normed state.
+    `attention` is what a readout's token paid to each index, averaged over heads and layers.
+    """
 
     def __init__(
         self,
@@ -33,50 +28,75 @@ class Pass:
         sampler: Sampler | None = None,
         top: int = 0,
         entropy: bool = False,
+        logits: bool = False,
+        hidden: int | None = None,
+        attention: bool = False,
+        distribution: bool = False,
     ) -> None:
         _check.instance(sequence, Sequence, "sequence")
         self._sequence, self._sampler, self._top, self._entropy = sequence, sampler, top, entropy
+        if isinstance(hidden, int) and hidden < 0:
+            hidden += sequence.model.layers + 1
+        self._hidden = None if hidden is None else _check.whole(hidden, "hidden")
+        self._logits, self._attention, self._distribution = logits, attention, distribution
+        self._probes = logits or attention or distribution or hidden is not None
+        self._first = self._count = 0  # The tokens of the last run.
         self._handle = self._create()
 
     async def run(
         self,
         tokens: Iterable[int] = (),
         *,
+        embeddings: Iterable[Iterable[float]] | None = None,
         positions: Iterable[int] | None = None,
+        mask: Iterable[Iterable[bool]] | None = None,
         readouts: Iterable[int] | None = None,
         targets: Iterable[Iterable[int]] | None = None,
     ) -> list[Readout]:
-        """Appends `tokens`, computes all that waits, and reads out.
+        """Appends `tokens` or `embeddings`, computes all that waits, and reads out.
 
-        `readouts` are ascending indices in the sequence, by default the last. `targets` has, for
-        each, the same number of tokens to score. A sample is not appended. If the pass fails or is
-        cancelled, `tokens` are taken back.
+        `mask[i][j]` says whether the new token i sees the new token j. `readouts` are ascending
+        indices in the sequence, by default the last. `targets` has, for each, the same number of
+        tokens to score. A sample is not appended. If the pass fails or is cancelled, the new tokens
+        are taken back.
         """
-        sequence = self._sequence
-        ids = _check.tokens(tokens, sequence.model.vocab_size)
-        places = None if positions is None else _check.wholes(positions, "positions")
-        indices = None if readouts is None else _check.wholes(readouts, "readouts")
-        count = 1 if indices is None else len(indices)
-        wanted = [] if targets is None else _flatten(targets, count)
+        sequence, once = self._sequence, dict[str, list[Any]]()
+        sent = ids = _check.tokens(tokens, sequence.model.vocab_size)
+        if embeddings is not None:
+            vectors = [_check.floats(vector, "an embedding") for vector in embeddings]
+            once["embeddings"] = _flatten(
+                vectors, len(vectors), sequence.model.hidden_size, "embeddings"
+            )
+            ids = ids or [EMBEDDED] * len(vectors)
+        if positions is not None:
+            once["positions"] = _check.wholes(positions, "positions")
+        if mask is not None:
+            once["mask"] = _flatten(_check.rows(mask, "mask"), len(ids), len(ids), "mask")
+        indices = [len(sequence) + len(ids) - 1]
+        about_tokens = bool(once)
+        if readouts is not None:
+            indices = once["readouts"] = _check.wholes(readouts, "readouts")
+        if targets is not None:
+            lists = [_check.wholes(each, "each member of targets") for each in targets]
+            once["targets"] = _flatten(
+                lists, len(indices), len(lists[0]) if lists else 0, "targets"
+            )
+
         sequence._claim()
         if self._handle is None or self._made_for is not sequence._handle:
             self._handle = self._create()
-        handle = self._handle
-        if places is not None:
+        if about_tokens:
             sequence._flush()
-            handle.set_positions(places)
-        if indices is not None:
-            handle.set_readouts(indices)
-        if wanted:
-            handle.set_targets(wanted)
-
-        length, held = len(sequence), sequence._held
-        ticket = _wit.call(handle.start, sequence._tokens[held:] + ids)
+        handle, length, held = self._handle, len(sequence), sequence._held
+        for name, values in once.items():
+            getattr(handle, f"set_{name}")(values)
+        ticket = _wit.call(handle.start, sequence._tokens[held:] + sent)
         sequence._tokens += ids
         sequence._held, sequence._work = len(sequence), weakref.ref(self)
+        self._first, self._count, self._carried = length, len(ids), length - held
         try:
             await _loop.ready(ticket)
-            return self._read(count, len(wanted))
+            return self._read(indices, len(once.get("targets", ())))
         except BaseException:
             self._handle = None
             _wit.drop(handle)  # Takes the tokens back, unless the pass had already succeeded.
@@ -87,45 +107,65 @@ class Pass:
         finally:
             sequence._work = None
 
+    def keep(self, indices: Iterable[int]) -> None:
+        """Of the last run's tokens, counted from 0, only these stay. Nothing is computed again."""
+        sequence, first = self._sequence, self._first
+        chosen = [_check.whole(index, "an index to keep", self._count - 1) for index in indices]
+        sequence._claim()
+        if self._handle is None or len(sequence) != first + self._count:
+            raise InvalidArgument("keep must directly follow a pass that has succeeded.")
+        carried = self._carried  # Appended tokens that travelled with the pass.
+        _wit.call(self._handle.keep, [*range(carried), *(carried + index for index in chosen)])
+        sequence._tokens[first:] = [sequence._tokens[first + index] for index in chosen]
+        sequence._held = len(sequence)
+
     def _yield_to_change(self) -> bool:
         return False
 
     def _create(self) -> Any:
         self._sequence._check_open()
-        handle = _wit.call(_wit.forward.Pass.create, self._sequence._handle)
         self._made_for = self._sequence._handle  # `compact` replaces it.
+        handle = _wit.call(_wit.forward.Pass.create, self._made_for)
         configure(handle, self._sampler, self._top, self._entropy)
+        if self._probes:
+            handle.set_logits(bool(self._logits))
+            handle.set_attention(bool(self._attention))
+            handle.set_distributions(bool(self._distribution))
+            _wit.call(handle.set_hidden, self._hidden)
         return handle
 
-    def _read(self, count: int, targets: int) -> list[Readout]:
+    def _read(self, indices: list[int], targets: int) -> list[Readout]:
         handle = self._handle
-        if self._sampler:
-            drawn = _wit.call(handle.samples)
-            results = list(map(Readout, drawn.tokens, drawn.logprobs, drawn.sampled_logprobs))
-        elif self._top or self._entropy or targets:
-            results = [Readout() for _ in range(count)]
-        else:
-            _wit.call(handle.check)
-            return []
-        if self._top:
-            for result, top in zip(
-                results, split_top(_wit.call(handle.top), self._top), strict=True
-            ):
-                result.top = top
-        if self._entropy:
-            for result, entropy in zip(results, _wit.call(handle.entropies), strict=True):
-                result.entropy = entropy
-        if targets:
-            logprobs, each = _wit.call(handle.target_logprobs), targets // count
-            for number, result in enumerate(results):
-                result.target_logprobs = logprobs[number * each : (number + 1) * each]
+        reads = self._sampler or self._top or self._entropy or targets or self._probes
+        count = len(indices) if reads else 0
+        results = collect(handle, count, self._sampler, self._top, self._entropy, targets)
+        if self._logits:
+            fill(results, "logits", divide(_wit.call(handle.logits), count))
+        if self._hidden is not None:
+            fill(results, "hidden", divide(_wit.call(handle.hidden), count))
+        if self._attention:
+            weights, ends = _wit.call(handle.attention), accumulate(index + 1 for index in indices)
+            rows = (weights[end - i - 1 : end] for i, end in zip(indices, ends, strict=True))
+            fill(results, "attention", rows)
+        if self._distribution:
+            fill(results, "distribution", map(Distribution, _wit.call(handle.distributions)))
         return results
 
 
-def _flatten(targets: Iterable[Iterable[int]], readouts: int) -> list[int]:
-    lists = [_check.wholes(tokens, "each member of targets") for tokens in targets]
-    if len(lists) != readouts or len(set(map(len, lists))) > 1:
-        raise InvalidArgument(
-            f"targets must be {readouts} lists of one length, one for each readout."
-        )
-    return [token for tokens in lists for token in tokens]
+class Result(list[Readout]):
+    """The readouts of `Context.forward`."""
+
+    def __init__(self, readouts: list[Readout], source: Pass) -> None:
+        super().__init__(readouts)
+        self._source = source
+
+    def keep(self, indices: Iterable[int]) -> None:
+        """Of the pass's tokens, only these stay. Call it before any other change."""
+        self._source.keep(indices)
+
+
+def _flatten(rows: list[list[Any]], height: int, width: int, name: str) -> list[Any]:
+    if len(rows) != height or any(len(row) != width for row in rows):
+        found = f"{len(rows)} lists of {' or '.join(sorted({str(len(r)) for r in rows})) or 0}"
+        raise InvalidArgument(f"{name} must be {height} lists of {width}, but is {found}.")
+    return [value for row in rows for value in row]

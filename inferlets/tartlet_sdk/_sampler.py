@@ -1,16 +1,22 @@
 """How a token is drawn."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 from tartlet_sdk import _check, _wit
 from tartlet_sdk._errors import InvalidArgument
 
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+
 
 @dataclass(frozen=True)
 class Sampler:
-    """The options apply in the order in which they stand here. Temperature 0 is greedy.
+    """Penalties, bias and masks apply first; then temperature (0 is greedy), top-k, top-p, min-p.
+
+    Penalties count the context's visible tokens. `min_tokens` holds off the end of a generation.
 
     With a seed, a draw depends only on the distribution and the index of the new token.
     """
@@ -21,6 +27,13 @@ class Sampler:
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    bias: Mapping[int, float] | None = field(default=None, hash=False)
+    allowed: Iterable[int] | None = None
+    banned: Iterable[int] | None = None
+    min_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= _check.number(self.temperature, "temperature") < math.inf:
@@ -35,6 +48,21 @@ class Sampler:
             _check.whole(self.top_k, "top_k")
         if self.seed is not None:
             _check.whole(self.seed, "seed", (1 << 64) - 1)
+        if self.min_tokens is not None:
+            _check.whole(self.min_tokens, "min_tokens")
+        for name in _PENALTIES:
+            if (value := getattr(self, name)) is not None:
+                _check.number(value, name)
+        for name in ("allowed", "banned"):
+            if (tokens := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(_check.wholes(tokens, name)))
+        if self.allowed == ():
+            raise InvalidArgument("allowed is empty, so no token could be drawn.")
+        if self.bias is not None:
+            _check.instance(self.bias, Mapping, "bias")
+            tokens = _check.wholes(list(self.bias), "the tokens of bias")
+            pairs = zip(tokens, _check.floats(self.bias.values(), "bias"), strict=True)
+            object.__setattr__(self, "bias", MappingProxyType(dict(pairs)))
 
     def _give_to(self, work: Any) -> None:
         """Sets these options on a pass or a generation, which copies them."""
@@ -48,6 +76,17 @@ class Sampler:
                 handle.set_min_p(float(self.min_p))
             if self.seed is not None:
                 handle.set_seed(self.seed)
+            for name in _PENALTIES:
+                if (value := getattr(self, name)) is not None:
+                    _wit.call(getattr(handle, f"set_{name}"), float(value))
+            if self.bias:
+                _wit.call(handle.set_bias, list(self.bias), list(self.bias.values()))
+            if self.allowed:
+                handle.set_allowed(list(self.allowed))
+            if self.banned:
+                handle.set_banned(list(self.banned))
+            if self.min_tokens:
+                handle.set_min_tokens(self.min_tokens)
             work.set_sampler(handle)
 
 

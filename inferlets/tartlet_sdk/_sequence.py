@@ -1,11 +1,12 @@
 """Token histories and their pages."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
 
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Closed
+from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._model import Model, resolve
 
 
@@ -44,7 +45,13 @@ class Sequence:
     """Tokens and their KV, with no notion of text or turns. A `Pass` computes them."""
 
     def __init__(
-        self, model: Model | str | None = None, *, priority: int | None = None, cache: bool = True
+        self,
+        model: Model | str | None = None,
+        *,
+        priority: int | None = None,
+        cache: bool = True,
+        adapter: str | None = None,
+        steering: Mapping[int, Iterable[float]] | None = None,
     ) -> None:
         model = resolve(model)
         self._adopt(model, _wit.call(_wit.kv.Sequence.create, model._handle), [], packed=True)
@@ -52,6 +59,13 @@ class Sequence:
             self.set_priority(priority)
         if not cache:
             self._handle.set_prefix_cache(False)
+        if adapter is not None:
+            _wit.call(self._handle.set_adapter, _check.text(adapter, "adapter"))
+        if steering is not None:
+            _check.instance(steering, Mapping, "steering")
+            for layer, vector in steering.items():
+                numbers = _check.floats(vector, "a steering vector")
+                _wit.call(self._handle.set_steering, _check.whole(layer, "a layer"), numbers)
 
     @classmethod
     def join(cls, pages: Iterable[Page]) -> Self:
@@ -149,6 +163,15 @@ class Sequence:
         """From 0 to 255, higher first. Later forks inherit it."""
         self._check_open()
         self._handle.set_priority(_check.whole(priority, "priority", 255))
+        return self
+
+    def constrain(self, grammar: Grammar | None) -> Self:
+        """From here on, up to an end token, samples follow the grammar. None ends that."""
+        if grammar is not None:
+            _check.instance(grammar, Grammar, "grammar")
+        self._claim()
+        self._flush()
+        _wit.call(self._handle.set_grammar, grammar._handle if grammar else None)
         return self
 
     def hide(self, start: int, stop: int) -> Self:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Cancelled
+from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._sampler import Sampler, configure, split_top
 from tartlet_sdk._sequence import Sequence
 
@@ -55,6 +56,7 @@ class Stream:
         ignore_eos: bool,
         top: int,
         entropy: bool,
+        grammar: Grammar | None,
         batched: bool,
     ) -> None:
         self._handle: Any = None
@@ -64,6 +66,9 @@ class Stream:
         if max_tokens is not None:
             handle.set_max_tokens(_check.whole(max_tokens, "max_tokens"))
         _set_stops(handle, sequence, stop, ignore_eos)
+        if grammar is not None:
+            _check.instance(grammar, Grammar, "grammar")
+            handle.set_grammar(grammar._handle)
         if batched:
             handle.set_batched(True)
         sequence._flush()

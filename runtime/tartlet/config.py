@@ -51,6 +51,13 @@ def _models(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(_matching(".+", "a hub name or a folder"), names)))
 
 
+def _adapters(value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        value = [f"{name}={folder}" for name, folder in value.items()]
+    entries = value if isinstance(value, list | tuple) else [value]
+    return tuple(map(_matching(r"[\w.-]+=.+", "NAME=FOLDER"), entries))
+
+
 def _setting(default: T, parse: Callable[[Any], T], metavar: str, help: str) -> T:
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
@@ -59,6 +66,9 @@ def _setting(default: T, parse: Callable[[Any], T], metavar: str, help: str) -> 
 class Settings:
     model: tuple[str, ...] = _setting(
         (DEFAULT_MODEL,), _models, "M", "a name on the Hugging Face hub, or a folder; repeatable"
+    )
+    adapter: tuple[str, ...] = _setting(
+        (), _adapters, "NAME=FOLDER", "a LoRA adapter in PEFT's format; repeatable"
     )
     device: str = _setting(
         "auto",
@@ -113,6 +123,7 @@ class Settings:
         return Path(self.data_dir).expanduser().absolute()
 
 
+REPEATABLE = ("model", "adapter")
 SETTINGS = {setting.name: setting for setting in fields(Settings)}
 
 
@@ -128,7 +139,7 @@ def load_settings(given: Mapping[str, Any], config: str | Path | None = None) ->
             sources[key.replace("-", "_")] = value, f"{key} in {config}"
     for name in SETTINGS:
         if value := os.environ.get(variable := f"TARTLET_{name.upper()}"):
-            sources[name] = value.split(",") if name == "model" else value, variable
+            sources[name] = value.split(",") if name in REPEATABLE else value, variable
     sources |= {name: (value, flag(name)) for name, value in given.items() if value is not None}
     values = {}
     for name, (value, source) in sources.items():

@@ -52,9 +52,7 @@ class Machine(RuleBasedStateMachine):
             tokenizer_json=TOKENIZER,
         )
         self.link, self.frames = Link(info, lambda: None), []
-        self.connection = Connection(
-            self.engine.scheduler, self.engine.transfers, self.frames.append
-        )
+        self.connection = Connection(self.engine, self.frames.append)
         self.engine.connections.append(self.connection)
         self.runs = [Run(Settings(), {"m": self.link}, None) for _ in range(2)]
         self.models = [Model(run, self.link) for run in self.runs]

@@ -2,12 +2,20 @@
 
 import sys
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 NOWHERE = -1
 # The first blocks belong to no page. Block 0 has a slot of zeros, for attention to read in place of
 # an invisible token, and a slot for writes that nobody wants. The others hold KV for a single step.
 RESERVED_BLOCKS = 5
 ZERO_SLOT, SCRAP_SLOT = 0, 1
+
+
+class Extra(NamedTuple):
+    """What makes a token unusual. It stays with the page, since any holder may compute that."""
+
+    embedding: bytes
+    unseen: int  # Bit k hides the token k + 1 before it.
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -19,6 +27,7 @@ class Page:
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
+    extras: dict[int, Extra] | None = None  # By the token's place.
     computed: int = 0  # Leading tokens whose KV is written, or will be by a launched step.
     block: int = NOWHERE  # On the device,
     swap_slot: int = NOWHERE  # or else in the swap space.

@@ -18,12 +18,14 @@ class PrefixCache:
     def __init__(self, limit: int, release: Callable[[Page], None]) -> None:
         self.limit, self._release = limit, release
         self.roots: dict[Hashable, Page] = {}  # By all that the KV depends on, besides the tokens.
+        self._scopes: dict[Page, Hashable] = {}
         # Oldest first. A sequence lets go of its last page first, so leaves precede their parents.
         self.idle: OrderedDict[Page, None] = OrderedDict()
 
     def root(self, scope: Hashable) -> Page:
         if scope not in self.roots:
-            self.roots[scope] = Page()
+            self.roots[scope] = root = Page()
+            self._scopes[root] = scope
         return self.roots[scope]
 
     def match(self, parent: Page, page: Page) -> Page:
@@ -58,6 +60,8 @@ class PrefixCache:
         """Takes a page out of the tree, with all below it. Their users keep them."""
         assert page.parent and page.parent.children
         del page.parent.children[tuple(page.tokens)]
+        if not page.parent.children and page.parent in self._scopes:
+            del self.roots[self._scopes.pop(page.parent)]
         removed = [page]
         for node in removed:
             removed += (node.children or {}).values()

@@ -6,7 +6,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tartlet_backend.kv.page import GAP, Page
+from tartlet_backend.batch import Variant
+from tartlet_backend.grammars import Guide
+from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
 
@@ -40,6 +42,8 @@ class Sequence(Layout):
         self.pool, self.priority, self.scope = pool, priority, scope
         self.pages: list[Page] = []
         self.plain = ALL  # Before this index, the KV follows from the token ids alone.
+        self.variant: Variant | None = None
+        self.guide: Guide | None = None
         self.awaits: list[Job] = []
         self.standing, self.used_at = Standing(), next(pool.clock)
         self._computed_pages = 0  # At least so many leading pages are computed, in `_epoch`.
@@ -81,6 +85,30 @@ class Sequence(Layout):
             self.pages.append(Page(tokens[at : at + PAGE_SIZE], positions[at : at + PAGE_SIZE]))
         self.grow(len(tokens))
 
+    def set_extra(self, index: int, extra: Extra) -> None:
+        """For a token that has just been appended."""
+        page, at = self.locate(index)
+        page.extras = (page.extras or {}) | {at: extra}
+        self.plain = min(self.plain, index)
+
+    def locate(self, index: int) -> tuple[Page, int]:
+        number = self.page_of(index)
+        return self.pages[number], index - self.starts[number]
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """With -1 for those in a gap."""
+        first, tokens = self.page_of(start), list[int]()
+        for number in range(first, self.page_of(stop - 1) + 1):
+            page, fill = self.pages[number], self.fill(number)
+            tokens += [-1] * fill if page is GAP else page.tokens[:fill]
+        return tokens[start - self.starts[first] : stop - self.starts[first]]
+
+    def visible_tokens(self, stop: int) -> list[int]:
+        tokens = self.tokens(0, stop)
+        if self.plain >= stop:
+            return tokens
+        return [tokens[index] for index in self.visible_indices() if index < stop]
+
     def fork(self, length: int) -> "Sequence":
         branch = copy.copy(self)
         for name in ("pages", "starts", "visible", "awaits", "_path"):
@@ -88,6 +116,7 @@ class Sequence(Layout):
         branch.standing, branch.used_at = Standing(), next(self.pool.clock)
         for page in branch.pages:
             page.references += 1
+        branch.guide = self.guide.copy() if self.guide else None
         self.pool.sequences[branch] = None
         branch.truncate(length)
         return branch
@@ -95,12 +124,16 @@ class Sequence(Layout):
     def truncate(self, length: int) -> None:
         super().truncate(length)
         del self._path[length // PAGE_SIZE :]
+        if self.guide and length < self.guide.start:
+            self.guide = None
         if length <= self.plain:
             self.plain = ALL
 
     def hide(self, start: int, stop: int) -> None:
         """All its tokens must be computed, or be in the hands of a job that it awaits."""
         if start < stop:
+            if self.guide:
+                self.guide.remember(self.tokens(self.guide.start, len(self)))
             self.plain = min(self.plain, start)
             del self._path[start // PAGE_SIZE :]
             super().hide(start, stop)
@@ -129,7 +162,11 @@ class Sequence(Layout):
         released = []
         for number in range(len(path), end):
             own = self.pages[number]
-            path.append(node := cache.match(path[-1] if path else cache.root(self.scope), own))
+            path.append(
+                node := cache.match(
+                    path[-1] if path else cache.root((self.scope, self.variant)), own
+                )
+            )
             if node is not own and own.computed < PAGE_SIZE and own.computed <= node.computed:
                 gained += PAGE_SIZE - self._have(own)
                 cache.hold(node)
@@ -156,6 +193,7 @@ class Sequence(Layout):
         last = len(self.pages) - 1
         page, fill = self.pages[last], self.fill(last)
         self._computed_pages = min(self._computed_pages, last)
+        extras = page.extras and {at: extra for at, extra in page.extras.items() if at < fill}
         if page.references > 1:  # The copy takes over this sequence's reference.
             page = Page(page.tokens[:fill], page.positions[:fill], source=page, inherited=fill)
             self.pages[last] = page
@@ -163,4 +201,5 @@ class Sequence(Layout):
             del page.tokens[fill:], page.positions[fill:]
             page.computed = min(page.computed, fill)
             page.inherited = min(page.inherited, fill)
+        page.extras = extras
         return page

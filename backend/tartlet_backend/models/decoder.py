@@ -8,6 +8,7 @@ from torch import Tensor
 from tartlet_backend.kernels import Kernels, Linear, Rows
 from tartlet_backend.models.config import ModelConfig
 from tartlet_backend.models.rope import Rope
+from tartlet_backend.models.taps import Taps
 from tartlet_backend.models.weights import Weights
 
 
@@ -56,14 +57,22 @@ class Decoder:
         self.head = kernels.linear(head, None)
         self.rope = Rope(config.rope, config.head_dim, kernels.device)
 
-    def forward(self, rows: Rows, plan: Any, cache: list[Tensor]) -> Tensor:
+    def forward(self, rows: Rows, plan: Any, cache: list[Tensor], taps: Taps) -> Tensor:
         """The last hidden state of each row. The residual stream is float32 in every precision."""
-        kernels, turn = self.kernels, self.rope(rows.positions)
+        kernels, turn, product = self.kernels, self.rope(rows.positions), taps.product
         residual, update = self.embeddings.index_select(0, rows.tokens).float(), None
-        for layer, kv in zip(self.layers, cache, strict=True):
+        taps.embed(residual)
+        for n, (layer, kv) in enumerate(zip(self.layers, cache, strict=True)):
             x = kernels.add_and_norm(residual, update, layer.attention_norm)
-            queries = kernels.rotate_and_store(layer.qkv(x), layer.head_norms, turn, rows.slots, kv)
-            update = layer.out(kernels.attend(queries, kv, plan, layer.windowed))
+            taps.see_hidden(n, residual)
+            qkv = product(n, "qkv", layer.qkv, x)
+            queries = kernels.rotate_and_store(qkv, layer.head_norms, turn, rows.slots, kv)
+            taps.see_attention(queries, kv, layer.windowed, len(cache))
+            update = product(n, "out", layer.out, kernels.attend(queries, kv, plan, layer.windowed))
             x = kernels.add_and_norm(residual, update, layer.mlp_norm)
-            update = layer.down(kernels.gate(layer.gate_up(x)))
-        return kernels.add_and_norm(residual, update, self.norm)
+            x = kernels.gate(product(n, "gate_up", layer.gate_up, x))
+            update = product(n, "down", layer.down, x)
+            taps.steer(n, residual)
+        x = kernels.add_and_norm(residual, update, self.norm)
+        taps.see_hidden(len(cache), x)
+        return x

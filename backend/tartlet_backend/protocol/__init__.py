@@ -8,6 +8,7 @@ GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.so_reuseport", 0),
 ]
+EMBEDDED = (1 << 32) - 1  # Stands among the tokens for an input embedding.
 
 
 class Refusal(Exception):
@@ -28,6 +29,7 @@ class BackendOptions:
     kv_tokens: int | None = None
     step_tokens: int | None = None
     threads: int | None = None
+    adapter: tuple[str, ...] = ()  # Each is NAME=FOLDER.
     swap_tokens: int | None = None
     swap_dir: str | None = None
     prefix_cache_tokens: int | None = None

@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype")
+    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,13 @@ class ModelInfo(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +45,9 @@ class ModelInfo(_message.Message):
     SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     context_length: int
@@ -50,7 +60,10 @@ class ModelInfo(_message.Message):
     special_tokens: _containers.ScalarMap[str, str]
     device: str
     dtype: str
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+    hidden_size: int
+    layers: int
+    adapters: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("check",)
@@ -103,7 +116,7 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., settled: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute")
+    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive")
     OPEN_RUN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_RUN_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +132,8 @@ class Command(_message.Message):
     CONFIGURE_FIELD_NUMBER: _ClassVar[int]
     UNSHARE_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    DERIVE_FIELD_NUMBER: _ClassVar[int]
     open_run: OpenRun
     close_run: int
     create: Create
@@ -134,7 +149,9 @@ class Command(_message.Message):
     configure: Configure
     unshare: Unshare
     compute: int
-    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ...) -> None: ...
+    keep: Keep
+    derive: Derive
+    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ...) -> None: ...
 
 class OpenRun(_message.Message):
     __slots__ = ("run", "priority", "tenant")
@@ -165,14 +182,18 @@ class Fork(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., parent: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Append(_message.Message):
-    __slots__ = ("sequence", "tokens", "positions")
+    __slots__ = ("sequence", "tokens", "positions", "embeddings", "unseen")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    embeddings: _containers.RepeatedScalarFieldContainer[bytes]
+    unseen: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., embeddings: _Optional[_Iterable[bytes]] = ..., unseen: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Truncate(_message.Message):
     __slots__ = ("sequence", "length")
@@ -208,14 +229,59 @@ class Join(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Join.Part, _Mapping]]] = ...) -> None: ...
 
 class Configure(_message.Message):
-    __slots__ = ("sequence", "priority", "prefix_cache")
+    __slots__ = ("sequence", "priority", "prefix_cache", "variant", "grammar")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     priority: int
     prefix_cache: bool
-    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ...) -> None: ...
+    variant: Variant
+    grammar: str
+    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., grammar: _Optional[str] = ...) -> None: ...
+
+class Variant(_message.Message):
+    __slots__ = ("adapter", "steering")
+    class SteeringEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    STEERING_FIELD_NUMBER: _ClassVar[int]
+    adapter: str
+    steering: _containers.ScalarMap[int, bytes]
+    def __init__(self, adapter: _Optional[str] = ..., steering: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class Keep(_message.Message):
+    __slots__ = ("sequence", "first", "indices")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    first: int
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., first: _Optional[int] = ..., indices: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Derive(_message.Message):
+    __slots__ = ("run", "id", "parts", "weights", "tokens", "probabilities")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    id: int
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    probabilities: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, run: _Optional[int] = ..., id: _Optional[int] = ..., parts: _Optional[_Iterable[int]] = ..., weights: _Optional[_Iterable[float]] = ..., tokens: _Optional[_Iterable[int]] = ..., probabilities: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Unshare(_message.Message):
     __slots__ = ("run", "name")
@@ -226,16 +292,18 @@ class Unshare(_message.Message):
     def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("tokens", "positions", "hidden", "note")
+    __slots__ = ("tokens", "positions", "hidden", "note", "variant")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     hidden: _containers.RepeatedScalarFieldContainer[int]
     note: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ...) -> None: ...
+    variant: Variant
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ...) -> None: ...
 
 class Compact(_message.Message):
     __slots__ = ("keep", "shifts", "state")
@@ -276,21 +344,63 @@ class Share(_message.Message):
     def __init__(self, name: _Optional[str] = ..., seconds: _Optional[float] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class Sampler(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "shaping")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    SHAPING_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
     min_p: float
     seed: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+    shaping: Shaping
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ...) -> None: ...
+
+class Shaping(_message.Message):
+    __slots__ = ("repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "biases", "allowed", "banned", "min_tokens")
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    BIAS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    BANNED_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    bias_tokens: _containers.RepeatedScalarFieldContainer[int]
+    biases: _containers.RepeatedScalarFieldContainer[float]
+    allowed: _containers.RepeatedScalarFieldContainer[int]
+    banned: _containers.RepeatedScalarFieldContainer[int]
+    min_tokens: int
+    def __init__(self, repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., allowed: _Optional[_Iterable[int]] = ..., banned: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
+
+class Probes(_message.Message):
+    __slots__ = ("logits", "hidden", "attention", "distributions")
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    DISTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
+    logits: bool
+    hidden: int
+    attention: bool
+    distributions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, logits: _Optional[bool] = ..., hidden: _Optional[int] = ..., attention: _Optional[bool] = ..., distributions: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("run", "distribution")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    distribution: int
+    def __init__(self, run: _Optional[int] = ..., distribution: _Optional[int] = ...) -> None: ...
 
 class Forward(_message.Message):
-    __slots__ = ("id", "sequence", "readouts", "sampler", "top", "entropy", "targets", "generate", "compact", "save", "load", "share", "take")
+    __slots__ = ("id", "sequence", "readouts", "sampler", "top", "entropy", "targets", "generate", "compact", "save", "load", "share", "take", "probes", "grammar", "query")
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     READOUTS_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +414,9 @@ class Forward(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
     id: int
     sequence: int
     readouts: _containers.RepeatedScalarFieldContainer[int]
@@ -317,7 +430,10 @@ class Forward(_message.Message):
     load: Load
     share: Share
     take: str
-    def __init__(self, id: _Optional[int] = ..., sequence: _Optional[int] = ..., readouts: _Optional[_Iterable[int]] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., top: _Optional[int] = ..., entropy: _Optional[bool] = ..., targets: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., compact: _Optional[_Union[Compact, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., take: _Optional[str] = ...) -> None: ...
+    probes: Probes
+    grammar: str
+    query: Query
+    def __init__(self, id: _Optional[int] = ..., sequence: _Optional[int] = ..., readouts: _Optional[_Iterable[int]] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., top: _Optional[int] = ..., entropy: _Optional[bool] = ..., targets: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., compact: _Optional[_Union[Compact, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., take: _Optional[str] = ..., probes: _Optional[_Union[Probes, _Mapping]] = ..., grammar: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
 
 class Generate(_message.Message):
     __slots__ = ("max_tokens", "stop_tokens", "credit", "report_every")
@@ -348,7 +464,7 @@ class Results(_message.Message):
     def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error", "state", "starts", "visible")
+    __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error", "state", "starts", "visible", "logits", "hidden", "attention")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -363,6 +479,9 @@ class Progress(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     VISIBLE_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
@@ -377,7 +496,10 @@ class Progress(_message.Message):
     state: State
     starts: _containers.RepeatedScalarFieldContainer[int]
     visible: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampled_logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., entropies: _Optional[_Iterable[float]] = ..., target_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., done: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., visible: _Optional[_Iterable[int]] = ...) -> None: ...
+    logits: _containers.RepeatedScalarFieldContainer[bytes]
+    hidden: _containers.RepeatedScalarFieldContainer[bytes]
+    attention: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampled_logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., entropies: _Optional[_Iterable[float]] = ..., target_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., done: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., visible: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[bytes]] = ..., hidden: _Optional[_Iterable[bytes]] = ..., attention: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message")

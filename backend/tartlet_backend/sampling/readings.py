@@ -9,12 +9,15 @@ from torch import Tensor
 from tartlet_backend.batch import Reading, Readout
 from tartlet_backend.kernels import upload
 from tartlet_backend.sampling.draw import draw, is_greedy
+from tartlet_backend.sampling.shaping import shape
 
 
 class Readings:
     """The second half of a step. Nothing before `finish` waits for the device."""
 
-    def __init__(self) -> None:
+    def __init__(self, found: dict[tuple[int, str], Tensor] | None = None) -> None:
+        """`found` are vectors from within the model, by readout and kind."""
+        self._found = found or {}
         self._readouts: list[Readout] = []
         self._results: dict[str, Tensor] = {}
         self._done: torch.cuda.Event | None = None
@@ -24,11 +27,16 @@ class Readings:
         device, self._readouts = logits.device, readouts
         # Rows past the vocabulary are padding: part of the model's distribution, but never chosen.
         logprobs = logits.log_softmax(-1, dtype=torch.float32)[:, :vocab_size]
+        scores = logprobs
+        if shaped := {n: readout.shaping for n, readout in enumerate(readouts) if readout.shaping}:
+            scores = logits[:, :vocab_size].to(torch.float32, copy=True)
+            for number, shaping in shaped.items():
+                shape(scores[number], shaping)
         # NumPy's argmax is vectorised, and ten times as fast as torch's on a CPU.
         tokens = (
-            logprobs.argmax(-1) if logits.is_cuda else torch.from_numpy(logprobs.numpy().argmax(-1))
+            scores.argmax(-1) if logits.is_cuda else torch.from_numpy(scores.numpy().argmax(-1))
         )
-        sampled = logprobs.new_zeros(len(tokens))
+        sampled = (scores.gather(1, tokens[:, None])[:, 0] * 0).abs_()  # NaN where none is left.
         drawn = {
             number: readout.sampling
             for number, readout in enumerate(readouts)
@@ -37,7 +45,7 @@ class Readings:
         if drawn:
             rows = upload(list(drawn), np.int64, device)
             indices = [readouts[number].index + 1 for number in drawn]
-            tokens[rows], sampled[rows] = draw(logprobs[rows], list(drawn.values()), indices)
+            tokens[rows], sampled[rows] = draw(scores[rows], list(drawn.values()), indices)
             tokens.clamp_(max=vocab_size - 1)  # A row of NaN may have drawn anything.
         results = {"tokens": tokens, "sampled": sampled}
         results["logprobs"] = logprobs.gather(1, tokens[:, None])[:, 0]
@@ -49,6 +57,15 @@ class Readings:
             rows, targets = upload(pairs, np.int64, device).T
             results["targets"] = logprobs[rows, targets]
 
+        for number, readout in enumerate(readouts):
+            if readout.probe and readout.probe.logits:
+                self._found[number, "logits"] = logits[number, :vocab_size].float()
+            if readout.probe and readout.probe.distribution:
+                self._found[number, "distribution"] = logprobs[number].clone()
+
+        for key, vector in self._found.items():
+            if key[1] != "distribution":
+                self._found[key] = vector.to("cpu", non_blocking=True)
         self._results = {name: x.to("cpu", non_blocking=True) for name, x in results.items()}
         if logits.is_cuda:
             self._done = torch.cuda.Event()
@@ -62,6 +79,10 @@ class Readings:
             self._done.synchronize()
         results = self._results
         lists: dict[str, Any] = {name: x.tolist() for name, x in results.items() if x.dim() == 1}
+        probed: dict[int, dict[str, Any]] = {}
+        for (number, kind), vector in self._found.items():
+            value = vector if kind == "distribution" else vector.numpy().tobytes()
+            probed.setdefault(number, {})[kind] = value
         readings, taken = [], 0
         for n, readout in enumerate(self._readouts):
             top, targets = readout.top, len(readout.targets)
@@ -74,6 +95,7 @@ class Readings:
                     results["top_tokens"][n, :top].tolist() if top else [],
                     results["top_logprobs"][n, :top].tolist() if top else [],
                     lists["targets"][taken : taken + targets] if targets else [],
+                    probed.get(n),
                 )
             )
             taken += targets

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tartlet.client.synchronous import Client
-from tartlet.config import SETTINGS, Settings, flag, load_settings
+from tartlet.config import REPEATABLE, SETTINGS, Settings, flag, load_settings
 from tartlet.errors import TartletError, invalid, suggestion
 from tartlet.private import private_daemon
 
@@ -58,12 +58,12 @@ def add_settings(parser: Parser, leave_out: Iterable[str] = ()) -> None:
     for name, setting in SETTINGS.items():
         if name not in leave_out:
             default = setting.default[0] if name == "model" else setting.default  # type: ignore[index]
-            shown = "" if default in (None, "auto") else f" (default: {default})"
+            shown = "" if default in (None, "auto", ()) else f" (default: {default})"
             group.add_argument(
                 flag(name),
                 metavar=setting.metadata["metavar"],
                 help=(setting.metadata["help"] + shown).replace("%", "%%"),
-                action="append" if name == "model" else "store",
+                action="append" if name in REPEATABLE else "store",
             )
 
 

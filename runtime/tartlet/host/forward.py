@@ -1,108 +1,47 @@
-"""The `forward` interface."""
+"""The `forward` interface. Its other resources have modules of their own."""
 
+from array import array
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from tartlet.errors import TartletError, invalid
+from tartlet.host.generation import Generation
 from tartlet.host.kv import Sequence
-from tartlet.host.run import Resource, Run
-from tartlet.host.sampling import Sampler
-from tartlet.text.codec import StreamDecoder
-from tartlet.text.stops import StopMatcher
+from tartlet.host.readouts import Distribution, Query, check_numbers
+from tartlet.host.run import Run
+from tartlet.host.work import Work
+from tartlet_backend.protocol import EMBEDDED
 from tartlet_backend.protocol import backend_pb2 as pb
 
-MAX_UNREAD = 256  # Steps, after which a generation pauses.
-BATCH_STEPS = 64  # Steps that a batched generation gathers, and that one credit gives back.
-MAX_NUMBERS = 1 << 20  # In the top tokens or the targets of one pass, or of one `read`.
-MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
-
-
-class Samples(NamedTuple):
-    tokens: list[int]
-    logprobs: list[float]
-    sampled_logprobs: list[float]
-
-
-class Candidates(NamedTuple):
-    tokens: list[int]
-    logprobs: list[float]
-
-
-class Steps(NamedTuple):
-    samples: Samples
-    texts: list[str]
-    finished: bool
-
-
-class Work(Resource):
-    """What a pass and a generation share: they hold a sequence while the backend works on it."""
-
-    def __init__(self, sequence: Sequence) -> None:
-        super().__init__(sequence.run)
-        self._sequence, self._link = sequence, sequence.link
-        self._sampler: pb.Sampler | None = None
-        self._top, self._entropy = 0, False
-        self._id = self._ticket = 0
-        self._holding = False
-        self._error: TartletError | None = None
-
-    def set_sampler(self, sampler: Sampler | None) -> None:
-        self._sampler = sampler.snapshot() if sampler else None
-
-    def set_top(self, k: int) -> None:
-        if k > (size := self._link.info.vocab_size):
-            raise invalid(f"top is {k:,}, but the vocabulary has {size:,} tokens.")
-        self._top = k
-
-    def set_entropy(self, wanted: bool) -> None:
-        self._entropy = wanted
-
-    def drop(self) -> None:
-        super().drop()
-        if self._holding:
-            self._abort(TartletError("cancelled", "it was dropped."))
-        self.run.ready.pop(self._ticket, None)
-
-    def _submit(self, **fields: Any) -> int:
-        self._id, self._ticket, self._error = next(self._link.ids), next(self.run.tickets), None
-        self._holding, self._sequence.abort = True, self._abort
-        options = {"sampler": self._sampler, "top": self._top, "entropy": self._entropy}
-        names = {"id": self._id, "sequence": self._sequence.id}
-        self._link.submit(names | options | fields, self._receive)
-        return self._ticket
-
-    def _receive(self, progress: pb.Progress) -> None:
-        """Takes results from the backend."""
-
-    def _release(self) -> None:
-        self._holding, self._sequence.abort = False, None
-
-    def _abort(self, error: TartletError) -> None:
-        """Ends the work, and takes back what the guest has not seen."""
-        self._link.cancel(self._id)
-        self._sequence.cut(self._kept_length())
-        self._release()
-        self._error = error
-        self.run.signal(self._ticket)
-
-    def _kept_length(self) -> int:
-        return self._sequence.length()
-
-    def _raise_error(self) -> None:
-        if self._error:  # A new one: a raised exception keeps its frames alive.
-            raise TartletError(self._error.kind, self._error.message)
+__all__ = ["Distribution", "Generation", "Pass", "Query"]
 
 
 class Pass(Work):
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence)
-        self._once: dict[str, list[int]] = {}
-        self._length_before = 0
-        self._result: pb.Progress | None = None
+        self._once: dict[str, list[Any]] = {}
+        self._logits = self._attention = self._keeps_distributions = False
+        self._hidden: int | None = None
+        self._untaken: list[Distribution] = []
+        self._length_before = self._edits_after = 0
 
     @staticmethod
     def create(run: Run, sequence: Sequence) -> "Pass":
         return Pass(sequence)
+
+    def set_logits(self, wanted: bool) -> None:
+        self._logits = wanted
+
+    def set_hidden(self, layer: int | None) -> None:
+        if layer is not None and layer > (layers := self._link.info.layers):
+            raise invalid(f"hidden is {layer:,}, but the last state is number {layers}.")
+        self._hidden = layer
+
+    def set_attention(self, wanted: bool) -> None:
+        self._attention = wanted
+
+    def set_distributions(self, wanted: bool) -> None:
+        self._keeps_distributions = wanted
 
     def set_readouts(self, indices: list[int]) -> None:
         self._once["readouts"] = indices
@@ -113,38 +52,83 @@ class Pass(Work):
     def set_positions(self, positions: list[int]) -> None:
         self._once["positions"] = positions
 
+    def set_embeddings(self, vectors: list[float]) -> None:
+        self._once["embeddings"] = vectors
+
+    def set_mask(self, mask: list[bool]) -> None:
+        self._once["mask"] = mask
+
     def start(self, tokens: list[int]) -> int:
         sequence, once, self._once = self._sequence, self._once, {}
         sequence.check_idle()
+        self._check_sampler()
+        extras: dict[str, list[bytes]] = {}
+        if "embeddings" in once:
+            if tokens:
+                raise invalid("a pass takes tokens or embeddings, not both.")
+            extras["embeddings"] = sequence.vectors(once["embeddings"], "an embedding")
+            tokens = [EMBEDDED] * len(extras["embeddings"])
+        if "mask" in once:
+            extras["unseen"] = _unseen(once["mask"], len(tokens))
         targets, length = once.get("targets", []), sequence.length() + len(tokens)
+        probing = (
+            self._logits or self._attention or self._keeps_distributions or self._hidden is not None
+        )
         readouts: list[int] = []
-        if self._sampler is not None or self._top or self._entropy or targets:
+        if self._sampler is not None or self._top or self._entropy or targets or probing:
             if length == 0:
                 raise invalid("an empty context has no next token. Append something first.")
             readouts = once.get("readouts", [length - 1])
             self._check_readouts(readouts, targets, length)
-        sequence.append(tokens, once.get("positions"))
-        self._length_before, self._result = length - len(tokens), None
-        return self._submit(readouts=readouts, targets=targets)
+        sequence.append(tokens, once.get("positions"), **extras)
+        self._length_before, self._edits_after = length - len(tokens), sequence.edits
+        self._drop_untaken()
+        return self._submit(
+            readouts=readouts, targets=targets, probes=self._probes(readouts) if probing else None
+        )
 
-    def check(self) -> None:
+    def logits(self) -> "array[float]":
+        return array("f", b"".join(self._finished().logits))
+
+    def hidden(self) -> "array[float]":
+        return array("f", b"".join(self._finished().hidden))
+
+    def attention(self) -> "array[float]":
+        return array("f", b"".join(self._finished().attention))
+
+    def distributions(self) -> list[Distribution]:
         self._finished()
+        taken, self._untaken = self._untaken, []
+        return taken
 
-    def samples(self) -> Samples:
-        result = self._finished()
-        return Samples(result.tokens[:], result.logprobs[:], result.sampled_logprobs[:])
+    def keep(self, indices: list[int]) -> None:
+        sequence, first = self._sequence, self._length_before
+        self._finished()
+        sequence.check_idle()
+        if sequence.edits != self._edits_after:
+            raise invalid("keep must directly follow its pass, but the sequence has changed.")
+        if any(a >= b for a, b in pairwise([*indices, sequence.length() - first])):
+            raise invalid("the indices to keep must ascend, and be among the pass's tokens.")
+        sequence.keep(first, [first + index for index in indices])
 
-    def top(self) -> Candidates:
-        result = self._finished()
-        return Candidates(result.top_tokens[:], result.top_logprobs[:])
+    def drop(self) -> None:
+        super().drop()
+        self._drop_untaken()
 
-    def target_logprobs(self) -> list[float]:
-        return self._finished().target_logprobs[:]
+    def _drop_untaken(self) -> None:
+        while self._untaken:
+            self._untaken.pop().drop()
 
-    def entropies(self) -> list[float]:
-        return self._finished().entropies[:]
+    def _probes(self, readouts: list[int]) -> pb.Probes:
+        if self._keeps_distributions:
+            self._untaken = [Distribution(self.run, self._link, index) for index in readouts]
+        names = [distribution.id for distribution in self._untaken]
+        return pb.Probes(
+            logits=self._logits, hidden=self._hidden, attention=self._attention, distributions=names
+        )
 
     def _check_readouts(self, readouts: list[int], targets: list[int], length: int) -> None:
+        info, count = self._link.info, len(readouts)
         if any(a >= b for a, b in pairwise(readouts)):
             raise invalid("the indices of readouts must ascend.")
         if readouts and readouts[-1] >= length:
@@ -152,183 +136,36 @@ class Pass(Work):
         for index in readouts:
             if index < self._sequence.length():
                 self._sequence.check_visible(index, "read out at")
-        if targets and (not readouts or len(targets) % len(readouts)):
-            raise invalid(
-                f"{len(targets):,} targets don't divide among {len(readouts):,} readouts."
-            )
+        if targets and (not count or len(targets) % count):
+            raise invalid(f"{len(targets):,} targets don't divide among {count:,} readouts.")
         self._link.codec.check(targets)
-        if (numbers := max(len(targets), self._top * len(readouts))) > MAX_NUMBERS:
-            raise TartletError(
-                "limit-exceeded",
-                f"this pass would report {numbers:,} tokens, and the limit is {MAX_NUMBERS:,}. "
-                "Split it, or lower top.",
-            )
+        hidden = 0 if self._hidden is None else info.hidden_size
+        widest = max(self._top, hidden, self._logits * info.vocab_size, self._attention * length)
+        check_numbers(max(len(targets), widest * count))
+        if self._keeps_distributions:
+            Distribution.check_room(self.run, count)
 
     def _receive(self, progress: pb.Progress) -> None:
         if progress.HasField("error"):
             return self._abort(TartletError(progress.error.kind, progress.error.message))
-        self._result = progress
         self._release()
-        self.run.generated_tokens += len(progress.tokens)
-        self.run.signal(self._ticket)
+        super()._receive(progress)
 
     def _kept_length(self) -> int:
         return self._length_before
 
-    def _finished(self) -> pb.Progress:
-        self._raise_error()
-        if self._holding:
-            raise TartletError("busy", "the pass is still running. Wait for its ticket.")
-        if self._result is None:
-            raise invalid("the pass has not been started.")
-        return self._result
 
-
-class Generation(Work):
-    def __init__(self, sequence: Sequence) -> None:
-        super().__init__(sequence)
-        self._max_tokens: int | None = None
-        self._stop_tokens = list(self._link.info.stop_tokens)
-        self._stop_strings: list[str] = []
-        self._batched = False
-        self._loop: _Loop | None = None
-        self._last_read = pb.Progress()
-
-    @staticmethod
-    def create(run: Run, sequence: Sequence) -> "Generation":
-        return Generation(sequence)
-
-    def set_max_tokens(self, count: int) -> None:
-        self._max_tokens = count
-
-    def set_stop_tokens(self, tokens: list[int]) -> None:
-        self._link.codec.check(tokens)
-        self._stop_tokens = tokens
-
-    def set_stop_strings(self, strings: list[str]) -> None:
-        if "" in strings:
-            raise invalid("a stop string is empty.")
-        if len(strings) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in strings):
-            raise TartletError(
-                "limit-exceeded",
-                f"a generation takes {MAX_STOPS} stop strings of {MAX_STOP_LENGTH:,} characters.",
-            )
-        self._stop_strings = strings
-
-    def set_batched(self, batched: bool) -> None:
-        self._batched = batched
-
-    def start(self) -> int:
-        sequence = self._sequence
-        sequence.check_idle()
-        if self._loop:
-            raise invalid("a generation starts once. Create another.")
-        if not (length := sequence.length()):
-            raise invalid("an empty context has no next token. Append something first.")
-        sequence.check_visible(length - 1, "generate after")
-        in_context, in_pool = sequence.room()
-        steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
-        sequence.check_fits(steps)
-        decoder = StreamDecoder(self._link.codec, sequence.history[-4:])
-        loop = _Loop(steps, self._top, self._stop_tokens, self._stop_strings, decoder)
-        self._loop = loop
-        if loop.reason:
-            self._ticket = next(self.run.tickets)
-            self.run.signal(self._ticket)
-            return self._ticket
-        credit = min(MAX_UNREAD, MAX_NUMBERS // max(1, self._top))
-        loop.batch = max(1, min(BATCH_STEPS, credit // 2))
-        loop.wake_at = loop.batch if self._batched else 1
-        generate = pb.Generate(
-            max_tokens=loop.left,
-            stop_tokens=self._stop_tokens,
-            credit=credit,
-            report_every=0 if self._stop_strings else loop.wake_at,
+def _unseen(mask: list[bool], count: int) -> list[bytes]:
+    """A mask as the protocol has it."""
+    if len(mask) != count * count:
+        raise invalid(
+            f"a mask for {count:,} tokens has {count * count:,} members, not {len(mask):,}."
         )
-        return self._submit(sampler=self._sampler or pb.Sampler(), generate=generate)
-
-    def read(self) -> Steps:
-        if not (loop := self._loop):
-            raise invalid("the generation has not been started.")
-        self._raise_error()
-        if loop.failure and not loop.texts:
-            self._abort(loop.failure)
-            self._raise_error()
-        steps, loop.unread, texts, loop.texts = loop.unread, pb.Progress(), loop.texts, []
-        self._last_read = steps
-        tokens = steps.tokens[:]
-        self.run.ready.pop(self._ticket, None)
-        self._sequence.extend(tokens)
-        self.run.generated_tokens += len(tokens)
-        loop.owed += len(tokens)
-        if loop.failure:
-            self.run.signal(self._ticket)
-        elif loop.reason and self._holding:
-            if loop.stops.matched:  # The backend may have run ahead.
-                self._sequence.cut(self._sequence.length())
-            self._release()
-        elif not loop.reason and loop.owed >= loop.batch:
-            self._link.send(credit={"id": self._id, "steps": loop.owed})
-            loop.owed = 0
-        samples = Samples(tokens, steps.logprobs[:], steps.sampled_logprobs[:])
-        return Steps(samples, texts, loop.reason is not None)
-
-    def top(self) -> Candidates:
-        return Candidates(self._last_read.top_tokens[:], self._last_read.top_logprobs[:])
-
-    def entropies(self) -> list[float]:
-        return self._last_read.entropies[:]
-
-    def finish_reason(self) -> str | None:
-        return self._loop.reason if self._loop else None
-
-    def stop_string(self) -> str | None:
-        return self._loop.stops.matched if self._loop else None
-
-    def cached_tokens(self) -> int:
-        return self._loop.cached_tokens if self._loop else 0
-
-    def _receive(self, progress: pb.Progress) -> None:
-        loop = self._loop
-        assert loop
-        loop.take(progress)
-        if ended := bool(loop.reason or loop.failure):
-            self._link.cancel(self._id)
-        if ended or len(loop.texts) >= loop.wake_at:
-            self.run.signal(self._ticket)
-
-
-class _Loop:
-    """A started generation's steps, between the backend and the guest."""
-
-    def __init__(
-        self, steps: int, top: int, stop_tokens: list[int], stops: list[str], decoder: StreamDecoder
-    ) -> None:
-        self.left, self.stops = steps, StopMatcher(stops)
-        self._top, self._stop_tokens, self._decoder = top, frozenset(stop_tokens), decoder
-        self.unread = pb.Progress()
-        self.texts: list[str] = []
-        self.reason = None if steps else "length"
-        self.failure: TartletError | None = None
-        self.cached_tokens = self.owed = self.batch = self.wake_at = 0
-
-    def take(self, progress: pb.Progress) -> None:
-        for token in progress.tokens:
-            self.left -= 1
-            stops = token in self._stop_tokens
-            text = "" if stops else self._decoder.push((token,))
-            if last := stops or not self.left:
-                text += self._decoder.flush()
-            self.texts.append(self.stops.push(text, last))
-            if last or self.stops.matched:
-                self.reason = "stop" if stops or self.stops.matched else "length"
-                break
-        self.cached_tokens = max(self.cached_tokens, progress.cached_tokens)
-        unread, count = self.unread, len(self.texts)
-        unread.MergeFrom(progress)
-        if self.stops.matched:
-            del unread.tokens[count:], unread.logprobs[count:], unread.sampled_logprobs[count:]
-            del unread.top_tokens[count * self._top :], unread.top_logprobs[count * self._top :]
-            del unread.entropies[count:]
-        if progress.HasField("error") and not self.reason:
-            self.failure = TartletError(progress.error.kind, progress.error.message)
+    rows = []
+    for index in range(count):
+        row = mask[index * count : (index + 1) * count]
+        if not row[index] or any(row[index + 1 :]):
+            raise invalid(f"in the mask, token {index:,} must see itself and no later token.")
+        bits = int("".join("0" if seen else "1" for seen in row[:index]) or "0", 2)
+        rows.append(bits.to_bytes((bits.bit_length() + 7) // 8, "little"))
+    return rows

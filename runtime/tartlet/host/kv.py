@@ -1,6 +1,7 @@
 """The `kv` interface. A sequence mirrors its twin in the backend, and refuses bad calls itself."""
 
 import copy
+import math
 from array import array
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,6 +12,7 @@ from tartlet.host.link import Link
 from tartlet.host.models import Model
 from tartlet.host.run import Resource, Run
 from tartlet.host.runtime import Pending
+from tartlet.host.sampling import Grammar
 from tartlet.naming import check_kv_name, snapshot_path
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
@@ -25,6 +27,8 @@ class Sequence(Resource):
         super().__init__(run)
         self.link, self.id, self.layout = link, next(link.ids), Layout()
         self.history, self.places = array("I"), array("I")  # Tokens, and their positions.
+        self.variant = pb.Variant()  # Replaced, never changed: forks share it.
+        self.edits = 0  # Counts its changes.
         # Set while a pass or a generation runs on it; ends that work with an error.
         self.abort: Callable[[TartletError], None] | None = None
 
@@ -36,12 +40,15 @@ class Sequence(Resource):
     def join(run: Run, pages: list["Page"]) -> "Sequence":
         if len({page.link for page in pages}) != 1:
             raise invalid("pages to join must be at least one, and all of one model.")
+        if any(page.variant != pages[0].variant for page in pages):
+            raise invalid("pages to join must have one adapter and one steering.")
         layout, link = Layout(), pages[0].link
         for page in pages:
             layout.add_page(*page.shape)
         _check_fits(link, layout, 0)
         sequence = Sequence(run, link)._announce()
         sequence.layout = layout
+        sequence._vary(pages[0].variant)
         for page in pages:
             sequence.history += page.history
             sequence.places += page.places
@@ -63,21 +70,49 @@ class Sequence(Resource):
     def set_prefix_cache(self, enabled: bool) -> None:
         self.link.send(configure={"sequence": self.id, "prefix_cache": enabled})
 
-    def append(self, tokens: list[int], positions: list[int] | None = None) -> None:
+    def set_adapter(self, name: str) -> None:
+        adapters = self.link.info.adapters
+        if name not in adapters:
+            served = ", ".join(sorted(adapters)) or "none; see --adapter"
+            raise TartletError("not-found", f"there is no adapter {name!r}. Served: {served}.")
+        if adapters[name]:
+            raise invalid(f"the adapter {name} is not for {self.link.name}: {adapters[name]}.")
+        self._vary(pb.Variant(adapter=name, steering=self.variant.steering))
+
+    def set_steering(self, layer: int, vector: list[float]) -> None:
+        if layer >= (layers := self.link.info.layers):
+            raise invalid(f"cannot steer at layer {layer:,}: the last is {layers - 1}.")
+        if len(vectors := self.vectors(vector, "a steering vector")) != 1:
+            raise invalid(f"a steering vector must have {self.link.info.hidden_size:,} numbers.")
+        steering = dict(self.variant.steering) | {layer: vectors[0]}
+        self._vary(pb.Variant(adapter=self.variant.adapter, steering=steering))
+
+    def set_grammar(self, grammar: Grammar | None) -> None:
         self.check_idle()
-        self.link.codec.check(tokens)
+        self.link.send(configure={"sequence": self.id, "grammar": grammar.text if grammar else ""})
+
+    def append(
+        self, tokens: list[int], positions: list[int] | None = None, **extras: list[bytes]
+    ) -> None:
+        """`extras` are the fields of that name of the protocol's Append."""
+        self.check_idle()
+        if "embeddings" not in extras:
+            self.link.codec.check(tokens)
         self.check_fits(len(tokens))
         if positions is not None:
             self._check_positions(positions, len(tokens))
         elif self.layout.visible[-1:] == [0]:  # The backend has forgotten the last position.
             positions = [self._next_position() + number for number in range(len(tokens))]
         if tokens:
-            self.link.send(append={"sequence": self.id, "tokens": tokens, "positions": positions})
+            self.link.send(
+                append={"sequence": self.id, "tokens": tokens, "positions": positions} | extras
+            )
             self.extend(tokens, positions)
 
     def fork(self) -> "Sequence":
         branch = Sequence(self.run, self.link)
         branch.history, branch.places = self.history[:], self.places[:]
+        branch.variant = self.variant
         vars(branch.layout).update({k: copy.copy(v) for k, v in vars(self.layout).items()})
         self.link.send(fork={"sequence": branch.id, "parent": self.id, "length": len(self.history)})
         return branch
@@ -93,6 +128,7 @@ class Sequence(Resource):
         if not start <= stop <= (length := len(self.history)):
             raise invalid(f"cannot hide from {start:,} to {stop:,}: there are {length:,} tokens.")
         self.layout.hide(start, stop)
+        self.edits += 1
         self.link.send(hide={"sequence": self.id, "start": start, "stop": stop})
 
     def pages(self) -> list["Page"]:
@@ -111,7 +147,9 @@ class Sequence(Resource):
             self.check_visible(index, "keep")
         old = [self.places[index] for index in keep]
         new = list(range(len(keep))) if renumber else old
-        state = pb.State(tokens=[self.history[index] for index in keep], positions=new)
+        state = pb.State(
+            tokens=[self.history[index] for index in keep], positions=new, variant=self.variant
+        )
         shifts = [after - before for before, after in zip(old, new, strict=True)]
         order = pb.Compact(keep=keep, shifts=shifts, state=state)
         return PendingSequence(self.run, self.fork, compact=order)
@@ -155,10 +193,34 @@ class Sequence(Resource):
         self.history.extend(tokens)
         self.places.extend(positions or range(first, first + len(tokens)))
         self.layout.grow(len(tokens))
+        self.edits += 1
+
+    def keep(self, first: int, indices: list[int]) -> None:
+        """Of the computed tokens from `first` on, only these stay."""
+        in_place = sum(index == place for place, index in enumerate(indices, first))
+        first, indices = first + in_place, indices[in_place:]
+        if not indices:
+            return self.cut(first)
+        tokens, positions = ([each[i] for i in indices] for each in (self.history, self.places))
+        del self.history[first:], self.places[first:]
+        self.layout.truncate(first)
+        self.extend(tokens, positions)
+        self.link.send(keep={"sequence": self.id, "first": first, "indices": indices})
+
+    def vectors(self, numbers: list[float], name: str) -> list[bytes]:
+        size = self.link.info.hidden_size
+        if len(numbers) % size:
+            raise invalid(f"{name} must have {size:,} numbers, but there are {len(numbers):,}.")
+        if not math.isfinite(sum(numbers)):
+            raise invalid(f"{name} holds NaN or infinity.")
+        return [
+            array("f", numbers[at : at + size]).tobytes() for at in range(0, len(numbers), size)
+        ]
 
     def cut(self, length: int) -> None:
         del self.history[length:], self.places[length:]
         self.layout.truncate(length)
+        self.edits += 1
         self.link.send(truncate={"sequence": self.id, "length": length})
 
     def check_idle(self) -> None:
@@ -185,6 +247,13 @@ class Sequence(Resource):
         in_context = min(info.context_length - layout.visible_count(), MAX_LENGTH - len(layout))
         return in_context, (info.pool_pages - layout.pages_with(0)) * PAGE_SIZE + layout.room()
 
+    def _vary(self, variant: pb.Variant) -> None:
+        self.check_idle()
+        if self.history:
+            raise invalid("an adapter and steering are chosen while a sequence is empty.")
+        self.variant = variant
+        self.link.send(configure={"sequence": self.id, "variant": variant})
+
     def _announce(self) -> "Sequence":
         self.link.send(create={"sequence": self.id, "run": self.run.number_in(self.link)})
         return self
@@ -194,7 +263,13 @@ class Sequence(Resource):
             raise TartletError("limit-exceeded", f"a note may have {MAX_NOTE >> 20} MiB.")
         bounds = pairwise([-1, *self.layout.visible_indices(), len(self.history)])
         hidden = [edge for a, b in bounds if a + 1 < b for edge in (a + 1, b)]
-        return pb.State(tokens=self.history, positions=self.places, hidden=hidden, note=note)
+        return pb.State(
+            tokens=self.history,
+            positions=self.places,
+            hidden=hidden,
+            note=note,
+            variant=self.variant,
+        )
 
     def _next_position(self) -> int:
         return self.places[-1] + 1 if self.places else 0
@@ -219,6 +294,7 @@ class Page(Sequence):
         super().__init__(whole.run, whole.link)
         span = slice(*whole.layout.starts[number : number + 2])
         self.history, self.places = whole.history[span], whole.places[span]
+        self.variant = whole.variant
         self.shape = len(self.history), whole.layout.visible[number]
         self._announce()
         self.link.send(
@@ -271,6 +347,7 @@ class PendingSequence(Transfer):
             raise TartletError("closed", "the sequence has been taken already.")
         sequence, result, self._owns_sequence = self._sequence, self._result, False
         sequence.history = array("I", result.state.tokens)
+        sequence.variant = result.state.variant
         sequence.places = array("I", result.state.positions)
         sequence.layout.starts, sequence.layout.visible = result.starts[:], result.visible[:]
         return sequence

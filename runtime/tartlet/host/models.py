@@ -8,6 +8,7 @@ from tartlet.files import parse_json
 from tartlet.host.link import Link
 from tartlet.host.run import Resource, Run, may_block
 from tartlet.naming import find_model
+from tartlet_backend.protocol import EMBEDDED
 
 
 class Splice(NamedTuple):
@@ -41,6 +42,15 @@ class Model(Resource):
     def context_length(self) -> int:
         return self.link.info.context_length
 
+    def hidden_size(self) -> int:
+        return self.link.info.hidden_size
+
+    def layers(self) -> int:
+        return self.link.info.layers
+
+    def adapters(self) -> list[str]:
+        return sorted(name for name, misfit in self.link.info.adapters.items() if not misfit)
+
     def page_size(self) -> int:
         return self.link.info.page_size
 
@@ -62,12 +72,14 @@ class Model(Resource):
         self, messages: str, variables: str, previous: list[int]
     ) -> Splice | Future[Splice]:
         def work() -> Splice:
-            self.link.codec.check(previous)
+            # An embedding agrees with no text.
+            old = previous[: previous.index(EMBEDDED)] if EMBEDDED in previous else previous
+            self.link.codec.check(old)
             try:
                 tokens = self.link.chat.encode(*_conversation(messages, variables))
             except RecursionError:
                 raise invalid("the messages are nested too deeply.") from None
-            keep, covered = self.link.chat.splice(previous, tokens)
+            keep, covered = self.link.chat.splice(old, tokens)
             return Splice(keep, tokens[covered:])
 
         return self.run.offload(len(messages) + len(variables), work)

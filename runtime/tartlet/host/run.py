@@ -62,7 +62,7 @@ class Run:
         self.receivers: list[int] = []  # The tickets of those who wait, in their order.
         self.input_closed = False
         self.busy_seconds = 0.0  # Of CPU time since it last waited.
-        self.generated_tokens = 0
+        self.generated_tokens = self.distributions = 0
         self._output_bytes = 0
         self._printed = codecs.getincrementaldecoder("utf-8")("replace")
         self._backend_runs: dict[Link, int] = {}

@@ -1,9 +1,11 @@
 """The `sampling` interface."""
 
 import math
+from asyncio import Future
+from collections.abc import Callable
 
 from tartlet.errors import invalid
-from tartlet.host.run import Resource, Run
+from tartlet.host.run import INLINE_BYTES, Resource, Run, may_block
 from tartlet_backend.protocol import backend_pb2 as pb
 
 
@@ -37,7 +39,78 @@ class Sampler(Resource):
     def set_seed(self, seed: int) -> None:
         self._options.seed = seed
 
+    def set_repetition_penalty(self, penalty: float) -> None:
+        if not _bounded(penalty, "repetition_penalty") > 0:
+            raise invalid(f"repetition_penalty is {penalty}, but must be above 0.")
+        self._options.shaping.repetition_penalty = 0 if penalty == 1 else max(penalty, 1e-6)
+
+    def set_frequency_penalty(self, penalty: float) -> None:
+        self._options.shaping.frequency_penalty = _bounded(penalty, "frequency_penalty")
+
+    def set_presence_penalty(self, penalty: float) -> None:
+        self._options.shaping.presence_penalty = _bounded(penalty, "presence_penalty")
+
+    def set_bias(self, tokens: list[int], biases: list[float]) -> None:
+        if len(tokens) != len(biases):
+            raise invalid(f"there are {len(biases):,} biases for {len(tokens):,} tokens.")
+        self._options.shaping.biases[:] = [_bounded(bias, "a bias") for bias in biases]
+        self._options.shaping.bias_tokens[:] = tokens
+
+    def set_allowed(self, tokens: list[int]) -> None:
+        if not tokens:
+            raise invalid("allowed is empty, so no token could be drawn.")
+        self._options.shaping.allowed[:] = set(tokens)
+
+    def set_banned(self, tokens: list[int]) -> None:
+        self._options.shaping.banned[:] = set(tokens)
+
+    def set_min_tokens(self, count: int) -> None:
+        self._options.shaping.min_tokens = count
+
     def snapshot(self) -> pb.Sampler:
         options = pb.Sampler()
         options.CopyFrom(self._options)
         return options
+
+
+class Grammar(Resource):
+    def __init__(self, run: Run, text: str) -> None:
+        super().__init__(run)
+        self.text = text
+
+    @staticmethod
+    @may_block
+    def json(run: Run, schema: str) -> "Grammar | Future[Grammar]":
+        return _compile(run, "from_schema", schema, len(schema))
+
+    @staticmethod
+    @may_block
+    def regex(run: Run, pattern: str) -> "Grammar | Future[Grammar]":
+        return _compile(run, "from_regex", pattern, len(pattern))
+
+    @staticmethod
+    @may_block
+    def choice(run: Run, options: list[str]) -> "Grammar | Future[Grammar]":
+        return _compile(run, "from_choice", options, sum(map(len, options)) + len(options))
+
+    @staticmethod
+    @may_block
+    def lark(run: Run, text: str) -> "Grammar | Future[Grammar]":
+        return _compile(run, "from_lark", text, len(text))
+
+
+def _compile(run: Run, how: str, source: object, size: int) -> Grammar | Future[Grammar]:
+    def work() -> Grammar:
+        from tartlet.text import grammar  # Most workers never need its libraries.
+
+        convert: Callable[[object], str] = getattr(grammar, how)
+        return Grammar(run, convert(source))
+
+    # Always in a thread: even a short grammar can take long.
+    return run.offload(max(size, INLINE_BYTES + 1), work)
+
+
+def _bounded(value: float, name: str) -> float:
+    if not abs(value) <= 1e20:
+        raise invalid(f"{name} is {value}, but must be finite, and at most 1e20 in size.")
+    return value

@@ -1,0 +1,36 @@
+"""Arithmetic on distributions that stay on the device, as rows of log-probabilities."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tartlet_backend.batch import Reading, Readout
+from tartlet_backend.kernels import upload
+from tartlet_backend.sampling.readings import Readings
+
+
+class TensorDistributions:
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    @torch.inference_mode()
+    def mix(self, parts: list[tuple[Tensor, float]]) -> Tensor:
+        rows = torch.stack([row for row, _ in parts])
+        weights = upload([weight for _, weight in parts], np.float32, rows.device)[:, None]
+        # A token that is impossible in a part stays so, whatever the sign of that part's weight.
+        impossible = rows.isneginf()
+        mixed = (rows.masked_fill(impossible, 0) * weights).sum(0)
+        return mixed.masked_fill_((impossible & (weights != 0)).any(0), -torch.inf).log_softmax(0)
+
+    @torch.inference_mode()
+    def residual(self, row: Tensor, tokens: list[int], probabilities: list[float]) -> Tensor:
+        where = upload(tokens, np.int64, row.device)
+        proposal = upload(probabilities, np.float32, row.device)
+        left = row.exp().index_add_(0, where, proposal, alpha=-1).clamp_(min=0)
+        return torch.where(left.sum() > 0, (left / left.sum()).log(), row)
+
+    @torch.inference_mode()
+    def read(self, row: Tensor, readout: Readout) -> Reading:
+        readings = Readings()
+        readings.take(row[None], [readout], self._vocab_size)
+        return readings.finish()[0]

@@ -1,0 +1,38 @@
+"""Constraints on what is generated."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tartlet_sdk import _check, _wit
+from tartlet_sdk._errors import InvalidArgument
+
+
+class Grammar:
+    """Make one with a class method, which checks it at once. It works with any model."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    @classmethod
+    def json(cls, schema: Mapping[str, Any] | str) -> "Grammar":
+        """JSON on one line that follows a JSON Schema."""
+        text = schema if isinstance(schema, str) else _check.json_text(schema, "the schema")
+        return cls(_wit.call(_wit.sampling.Grammar.json, _check.text(text, "the schema")))
+
+    @classmethod
+    def regex(cls, pattern: str) -> "Grammar":
+        """Text that the pattern matches whole. There are no look-arounds or back-references."""
+        return cls(_wit.call(_wit.sampling.Grammar.regex, _check.text(pattern, "the pattern")))
+
+    @classmethod
+    def choice(cls, options: Iterable[str]) -> "Grammar":
+        """Exactly one of these strings."""
+        if isinstance(options, str):
+            raise InvalidArgument("options is one string, but must be a list of them.")
+        texts = [_check.text(option, "an option") for option in options]
+        return cls(_wit.call(_wit.sampling.Grammar.choice, texts))
+
+    @classmethod
+    def lark(cls, text: str) -> "Grammar":
+        """A context-free grammar, in llguidance's dialect of Lark."""
+        return cls(_wit.call(_wit.sampling.Grammar.lark, _check.text(text, "the grammar")))

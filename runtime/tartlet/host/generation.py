@@ -1,0 +1,184 @@
+"""Of the `forward` interface: the decode loop that stays in the backend."""
+
+from typing import NamedTuple
+
+from tartlet.errors import TartletError, invalid
+from tartlet.host.kv import Sequence
+from tartlet.host.readouts import MAX_NUMBERS, Candidates, Samples
+from tartlet.host.run import Run
+from tartlet.host.sampling import Grammar
+from tartlet.host.work import Work
+from tartlet.text.codec import StreamDecoder
+from tartlet.text.stops import StopMatcher
+from tartlet_backend.protocol import EMBEDDED
+from tartlet_backend.protocol import backend_pb2 as pb
+
+MAX_UNREAD = 256  # Steps, after which a generation pauses.
+BATCH_STEPS = 64  # Steps that a batched generation gathers, and that one credit gives back.
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+
+
+class Steps(NamedTuple):
+    samples: Samples
+    texts: list[str]
+    finished: bool
+
+
+class Generation(Work):
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__(sequence)
+        self._max_tokens: int | None = None
+        self._stop_tokens = list(self._link.info.stop_tokens)
+        self._stop_strings: list[str] = []
+        self._batched, self._grammar = False, ""
+        self._loop: _Loop | None = None
+        self._last_read = pb.Progress()
+
+    @staticmethod
+    def create(run: Run, sequence: Sequence) -> "Generation":
+        return Generation(sequence)
+
+    def set_max_tokens(self, count: int) -> None:
+        self._max_tokens = count
+
+    def set_stop_tokens(self, tokens: list[int]) -> None:
+        self._link.codec.check(tokens)
+        self._stop_tokens = tokens
+
+    def set_stop_strings(self, strings: list[str]) -> None:
+        if "" in strings:
+            raise invalid("a stop string is empty.")
+        if len(strings) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in strings):
+            raise TartletError(
+                "limit-exceeded",
+                f"a generation takes {MAX_STOPS} stop strings of {MAX_STOP_LENGTH:,} characters.",
+            )
+        self._stop_strings = strings
+
+    def set_grammar(self, grammar: Grammar) -> None:
+        self._grammar = grammar.text
+
+    def set_batched(self, batched: bool) -> None:
+        self._batched = batched
+
+    def start(self) -> int:
+        sequence = self._sequence
+        sequence.check_idle()
+        if self._loop:
+            raise invalid("a generation starts once. Create another.")
+        if not (length := sequence.length()):
+            raise invalid("an empty context has no next token. Append something first.")
+        sequence.check_visible(length - 1, "generate after")
+        self._check_sampler()
+        in_context, in_pool = sequence.room()
+        steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
+        sequence.check_fits(steps)
+        decoder = StreamDecoder(
+            self._link.codec, [t for t in sequence.history[-4:] if t != EMBEDDED]
+        )
+        loop = _Loop(steps, self._top, self._stop_tokens, self._stop_strings, decoder)
+        self._loop, loop.deaf = loop, (self._sampler or pb.Sampler()).shaping.min_tokens
+        if loop.reason:
+            self._ticket = next(self.run.tickets)
+            self.run.signal(self._ticket)
+            return self._ticket
+        credit = min(MAX_UNREAD, MAX_NUMBERS // max(1, self._top))
+        loop.batch = max(1, min(BATCH_STEPS, credit // 2))
+        loop.wake_at = loop.batch if self._batched else 1
+        generate = pb.Generate(
+            max_tokens=loop.left,
+            stop_tokens=self._stop_tokens,
+            credit=credit,
+            report_every=0 if self._stop_strings else loop.wake_at,
+        )
+        return self._submit(
+            sampler=self._sampler or pb.Sampler(), generate=generate, grammar=self._grammar
+        )
+
+    def read(self) -> Steps:
+        if not (loop := self._loop):
+            raise invalid("the generation has not been started.")
+        self._raise_error()
+        if loop.failure and not loop.texts:
+            self._abort(loop.failure)
+            self._raise_error()
+        steps, loop.unread, texts, loop.texts = loop.unread, pb.Progress(), loop.texts, []
+        self._last_read = steps
+        tokens = steps.tokens[:]
+        self.run.ready.pop(self._ticket, None)
+        self._sequence.extend(tokens)
+        self.run.generated_tokens += len(tokens)
+        loop.owed += len(tokens)
+        if loop.failure:
+            self.run.signal(self._ticket)
+        elif loop.reason and self._running:
+            if loop.stops.matched:  # The backend may have run ahead.
+                self._sequence.cut(self._sequence.length())
+            self._release()
+        elif not loop.reason and loop.owed >= loop.batch:
+            self._link.send(credit={"id": self._id, "steps": loop.owed})
+            loop.owed = 0
+        samples = Samples(tokens, steps.logprobs[:], steps.sampled_logprobs[:])
+        return Steps(samples, texts, loop.reason is not None)
+
+    def top(self) -> Candidates:
+        return Candidates(self._last_read.top_tokens[:], self._last_read.top_logprobs[:])
+
+    def entropies(self) -> list[float]:
+        return self._last_read.entropies[:]
+
+    def finish_reason(self) -> str | None:
+        return self._loop.reason if self._loop else None
+
+    def stop_string(self) -> str | None:
+        return self._loop.stops.matched if self._loop else None
+
+    def cached_tokens(self) -> int:
+        return self._loop.cached_tokens if self._loop else 0
+
+    def _receive(self, progress: pb.Progress) -> None:
+        loop = self._loop
+        assert loop
+        loop.take(progress)
+        if ended := bool(loop.reason or loop.failure):
+            self._link.cancel(self._id)
+        if ended or len(loop.texts) >= loop.wake_at:
+            self.run.signal(self._ticket)
+
+
+class _Loop:
+    """A started generation's steps, between the backend and the guest."""
+
+    def __init__(
+        self, steps: int, top: int, stop_tokens: list[int], stops: list[str], decoder: StreamDecoder
+    ) -> None:
+        self.left, self.stops = steps, StopMatcher(stops)
+        self._top, self._stop_tokens, self._decoder = top, frozenset(stop_tokens), decoder
+        self.unread = pb.Progress()
+        self.texts: list[str] = []
+        self.reason = None if steps else "length"
+        self.failure: TartletError | None = None
+        self.deaf = 0  # Steps in which stop strings don't count yet.
+        self.cached_tokens = self.owed = self.batch = self.wake_at = 0
+
+    def take(self, progress: pb.Progress) -> None:
+        for token in progress.tokens:
+            self.left -= 1
+            stops = token in self._stop_tokens
+            text = "" if stops else self._decoder.push((token,))
+            if last := stops or not self.left:
+                text += self._decoder.flush()
+            self.deaf -= 1
+            self.texts.append(text if self.deaf >= 0 else self.stops.push(text, last))
+            if last or self.stops.matched:
+                self.reason = "stop" if stops or self.stops.matched else "length"
+                break
+        self.cached_tokens = max(self.cached_tokens, progress.cached_tokens)
+        unread, count = self.unread, len(self.texts)
+        unread.MergeFrom(progress)
+        if self.stops.matched:
+            del unread.tokens[count:], unread.logprobs[count:], unread.sampled_logprobs[count:]
+            del unread.top_tokens[count * self._top :], unread.top_logprobs[count * self._top :]
+            del unread.entropies[count:]
+        if progress.HasField("error") and not self.reason:
+            self.failure = TartletError(progress.error.kind, progress.error.message)

@@ -1,0 +1,181 @@
+"""Of the `forward` interface: the records of results, and distributions."""
+
+import math
+from typing import Any, NamedTuple
+
+from tartlet.errors import TartletError, invalid
+from tartlet.host.link import Link
+from tartlet.host.run import Resource, Run
+from tartlet.host.sampling import Sampler
+from tartlet_backend.protocol import backend_pb2 as pb
+
+MAX_NUMBERS = 1 << 20  # In one kind of result of one pass, or of one `read`.
+MAX_DISTRIBUTIONS = 1024  # For each run. Each is as wide as the vocabulary.
+
+
+class Samples(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    sampled_logprobs: list[float]
+
+
+class Candidates(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+def check_numbers(count: int) -> None:
+    if count > MAX_NUMBERS:
+        raise TartletError(
+            "limit-exceeded",
+            f"this pass would report {count:,} numbers of one kind, and the limit is "
+            f"{MAX_NUMBERS:,}. Split it, or read out less.",
+        )
+
+
+class Reader(Resource):
+    """Asks the backend for readouts."""
+
+    def __init__(self, run: Run, link: Link) -> None:
+        super().__init__(run)
+        self._link = link
+        self._sampler: pb.Sampler | None = None
+        self._top, self._entropy = 0, False
+        self._id = self._ticket = 0
+        self._running = False
+        self._result: pb.Progress | None = None
+        self._error: TartletError | None = None
+
+    def set_sampler(self, sampler: Sampler | None) -> None:
+        self._sampler = sampler.snapshot() if sampler else None
+
+    def set_top(self, k: int) -> None:
+        if k > (size := self._link.info.vocab_size):
+            raise invalid(f"top is {k:,}, but the vocabulary has {size:,} tokens.")
+        self._top = k
+
+    def set_entropy(self, wanted: bool) -> None:
+        self._entropy = wanted
+
+    def check(self) -> None:
+        self._finished()
+
+    def samples(self) -> Samples:
+        result = self._finished()
+        return Samples(result.tokens[:], result.logprobs[:], result.sampled_logprobs[:])
+
+    def top(self) -> Candidates:
+        result = self._finished()
+        return Candidates(result.top_tokens[:], result.top_logprobs[:])
+
+    def target_logprobs(self) -> list[float]:
+        return self._finished().target_logprobs[:]
+
+    def entropies(self) -> list[float]:
+        return self._finished().entropies[:]
+
+    def drop(self) -> None:
+        super().drop()
+        self._link.cancel(self._id)
+        self.run.ready.pop(self._ticket, None)
+
+    def _check_sampler(self) -> None:
+        """A sampler belongs to no model, so its tokens are checked when it is used."""
+        if (sampler := self._sampler) is not None and sampler.HasField("shaping"):
+            shaping = sampler.shaping
+            for tokens in (shaping.bias_tokens, shaping.allowed, shaping.banned):
+                self._link.codec.check(tokens)
+
+    def _submit(self, **fields: Any) -> int:
+        self._id, self._ticket = next(self._link.ids), next(self.run.tickets)
+        self._running, self._result, self._error = True, None, None
+        options = {"sampler": self._sampler, "top": self._top, "entropy": self._entropy}
+        self._link.submit({"id": self._id} | options | fields, self._receive)
+        return self._ticket
+
+    def _receive(self, progress: pb.Progress) -> None:
+        self._running = False
+        if progress.HasField("error"):
+            self._error = TartletError(progress.error.kind, progress.error.message)
+        else:
+            self._result = progress
+            self.run.generated_tokens += len(progress.tokens)
+        self.run.signal(self._ticket)
+
+    def _raise_error(self) -> None:
+        if self._error:  # A new one: a raised exception keeps its frames alive.
+            raise TartletError(self._error.kind, self._error.message)
+
+    def _finished(self) -> pb.Progress:
+        self._raise_error()
+        if self._running:
+            raise TartletError("busy", "it is still running. Wait for its ticket.")
+        if self._result is None:
+            raise invalid("it has not been started.")
+        return self._result
+
+
+class Distribution(Resource):
+    def __init__(self, run: Run, link: Link, index: int) -> None:
+        Distribution.check_room(run, 1)
+        super().__init__(run)
+        run.distributions += 1
+        self.link, self.id, self.index = link, next(link.ids), index
+
+    @staticmethod
+    def check_room(run: Run, count: int) -> None:
+        run.check_room(count)
+        if run.distributions + count > MAX_DISTRIBUTIONS:
+            message = (
+                f"a run may hold {MAX_DISTRIBUTIONS:,} distributions. Drop those that are done."
+            )
+            raise TartletError("limit-exceeded", message)
+
+    @staticmethod
+    def mix(run: Run, parts: list["Distribution"], weights: list[float]) -> "Distribution":
+        if len({part.link for part in parts}) != 1 or len(parts) > MAX_DISTRIBUTIONS:
+            raise invalid(f"mix from 1 to {MAX_DISTRIBUTIONS:,} distributions, all of one model.")
+        if len(weights) != len(parts) or not all(map(math.isfinite, weights)):
+            raise invalid("each distribution needs one finite weight.")
+        return parts[0]._derive(parts=[part.id for part in parts], weights=weights)
+
+    def residual(self, tokens: list[int], probabilities: list[float]) -> "Distribution":
+        self.link.codec.check(tokens)
+        if len(tokens) != len(probabilities) or not all(0 <= p <= 1 for p in probabilities):
+            raise invalid("each token of a proposal needs one probability from 0 to 1.")
+        return self._derive(parts=[self.id], tokens=tokens, probabilities=probabilities)
+
+    def drop(self) -> None:
+        if self.alive:
+            super().drop()
+            self.run.distributions -= 1
+            self.link.send(derive={"run": self.run.number_in(self.link), "id": self.id})
+
+    def _derive(self, **fields: Any) -> "Distribution":
+        new = Distribution(self.run, self.link, self.index)
+        self.link.send(derive={"run": self.run.number_in(self.link), "id": new.id} | fields)
+        return new
+
+
+class Query(Reader):
+    def __init__(self, distribution: Distribution) -> None:
+        super().__init__(distribution.run, distribution.link)
+        self._distribution = distribution
+
+    @staticmethod
+    def create(run: Run, distribution: Distribution) -> "Query":
+        return Query(distribution)
+
+    def start(self, targets: list[int]) -> int:
+        source, shaping = self._distribution, (self._sampler or pb.Sampler()).shaping
+        if self._running:
+            raise TartletError("busy", "the query is still running. Wait for its ticket.")
+        if not source.alive:
+            raise TartletError("closed", "the distribution has been dropped.")
+        if shaping.repetition_penalty or shaping.frequency_penalty or shaping.presence_penalty:
+            raise invalid("a distribution has no tokens to penalise. Use a bias in their place.")
+        self._check_sampler()
+        self._link.codec.check(targets)
+        check_numbers(len(targets))
+        query = {"run": self.run.number_in(self._link), "distribution": source.id}
+        return self._submit(query=query, readouts=[source.index], targets=targets)
