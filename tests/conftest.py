@@ -10,7 +10,6 @@ from stack import Guests, assert_nothing_in_use
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.hookimpl(wrapper=True)

@@ -108,3 +108,15 @@ def make_model(path, family="llama", tokenizer=byte_level_tokenizer, shard="1GB"
 def edit_json(file, drop=(), **changes):
     values = json.loads(file.read_text()) | changes
     file.write_text(json.dumps({key: value for key, value in values.items() if key not in drop}))
+
+
+def make_adapter(base, path, **options):
+    """Saves a random LoRA adapter, and gives the adapted model."""
+    import peft  # It imports Triton, which must first have been told whether to interpret.
+
+    torch.manual_seed(len(str(options)))
+    defaults = {"r": 4, "lora_alpha": 6, "init_lora_weights": False, "target_modules": ["q_proj"]}
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**defaults | options))
+    adapted.save_pretrained(path)
+    return adapted.eval().requires_grad_(False)

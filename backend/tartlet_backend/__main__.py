@@ -14,6 +14,10 @@ from tartlet_backend.protocol.lifeline import Lifeline
 def main() -> None:
     lifeline = Lifeline()
     logging.basicConfig(format="backend: %(message)s")
+    # By default OpenMP's idle threads spin for milliseconds. Beside other work on the same cores,
+    # that starves the thread that they wait for, and decoding slows tenfold.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     options = BackendOptions(**lifeline.settings)
     try:
         folder = open_folder(options.model)

@@ -36,7 +36,7 @@ class Engine:
         self.grammars = grammars
         self.transfers = Transfers(scheduler, archive, self._in_background)
         self._stuck_since: float | None = None
-        self._threads = ThreadPoolExecutor(2)
+        self._threads = ThreadPoolExecutor(1)  # One, so that a save never overtakes another.
         self.connections: list[Connection] = []
         self.inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._in_flight: list[tuple[Step, Launched | None]] = []

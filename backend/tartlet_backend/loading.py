@@ -1,5 +1,6 @@
 """Builds an engine for a model: picks the device, the precision and the size of the pool."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -49,7 +50,13 @@ def load(folder: ModelFolder, options: BackendOptions) -> tuple[Engine, pb.Model
             runner.capture_graphs()
         runner.warm_up()
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "memory" not in str(error):
+        if "C compiler" in str(error):
+            raise ModelError(
+                "Triton needs a C compiler. Install gcc, or use --device cpu."
+            ) from None
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|allocate memory", str(error)
+        ):
             raise
         raise ModelError(
             f"it does not fit in the memory of {device} with its KV pool. "

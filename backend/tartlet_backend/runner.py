@@ -41,9 +41,11 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Compiles or loads the kernels, so that no guest waits for that."""
-        readout = Readout(0, 0, None, 0, False, [])
-        one = [0], [0], [SCRAP_SLOT], [0], [0], [0, 1], [0, 1]
-        self.launch(Batch(*one, blocks=[0], visible=[1], readouts=[readout])).finish()
+        for rows in (1, 2):  # Decoding, and reading input.
+            zeros, readout = [0] * rows, Readout(0, 0, None, 0, False, [])
+            batch = Batch(zeros, zeros, [SCRAP_SLOT] * rows, zeros, zeros, readouts=[readout])
+            batch.end_chunk(blocks=[0], visible=[1])
+            self.launch(batch).finish()
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Readings:

@@ -16,6 +16,7 @@ from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.protocol.layout import PAGE_SIZE
 
 ON_DEVICE_BYTES = 512 << 20  # A larger copy of KV goes to host memory.
+SLAB_BYTES = 256 << 20
 
 
 class TensorStore:
@@ -108,12 +109,14 @@ class _SwapMemory:
     """For a GPU: pinned host memory, which grows to the most that was ever swapped."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, Tensor] = {}
+        self._slots: list[Tensor] = []
 
     def put(self, slot: int, block: Tensor) -> None:
-        if slot not in self._slots:
+        while slot >= len(self._slots):
+            # In slabs, since torch rounds the size of pinned memory up to a power of two.
+            shape = max(1, SLAB_BYTES // block.nbytes), *block.shape
             try:
-                self._slots[slot] = torch.empty(block.shape, dtype=block.dtype, pin_memory=True)
+                self._slots += torch.empty(shape, dtype=block.dtype, pin_memory=True)
             except RuntimeError as error:
                 raise OSError("host memory is full") from error
         self._slots[slot].copy_(block)

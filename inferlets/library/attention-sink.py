@@ -37,8 +37,9 @@ async def main(
     for done in range(0, max_tokens, stride):
         await make_room()
         reply = await context.generate(min(stride, max_tokens - done))
-        emit(reply.text)
-        text += reply.text
+        # A character that is cut here comes whole with the next reply.
+        emit(piece := reply.text.removesuffix("\ufffd"))
+        text += piece
         if reply.finish_reason == "stop":
             break
     return {"text": text, "perplexity": perplexity}

@@ -5,7 +5,7 @@ In a conversation the KV stays between turns, so each turn computes only its new
 
 from typing import Annotated
 
-from tartlet_sdk import Context, Sampler, emit, receive
+from tartlet_sdk import Context, ContextFull, Sampler, emit, receive
 
 
 async def main(
@@ -30,6 +30,9 @@ async def main(
         return await answer(prompt)
     while (question := await receive()) is not None:
         if question != "":
-            await answer(question)
+            try:
+                await answer(question)
+            except ContextFull as error:
+                emit(f"({error})")
             emit("\n")
     return None

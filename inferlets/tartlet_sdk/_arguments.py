@@ -104,7 +104,7 @@ def _type_schema(hint: Any) -> Schema:
     if origin in (typing.Union, types.UnionType):
         return {"anyOf": [_type_schema(part) for part in parts]}
     schema: Schema = {"type": "object" if typing.is_typeddict(hint) else _TYPES[origin]}
-    if parts and schema["type"] == "array" and (origin is not tuple or parts[-1] is ...):
+    if parts and schema["type"] == "array" and (origin is not tuple or len({*parts} - {...}) == 1):
         schema["items"] = _type_schema(parts[0])
     elif parts and schema["type"] == "object":
         schema["additionalProperties"] = _type_schema(parts[1])

@@ -321,6 +321,12 @@ class Context:
         self._sequence.close()
         self._next = None
 
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.fork()
+
     def __enter__(self) -> Self:
         return self
 

@@ -7,7 +7,7 @@ from tartlet_sdk import _check, _wit
 from tartlet_sdk._errors import InvalidArgument
 
 
-class Grammar:
+class Grammar(_wit.Immutable):
     """Make one with a class method, which checks it at once. It works with any model."""
 
     def __init__(self, handle: Any) -> None:

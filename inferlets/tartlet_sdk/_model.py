@@ -9,7 +9,7 @@ from tartlet_sdk import _check, _wit
 _opened: dict[str | None, "Model"] = {}
 
 
-class Model:
+class Model(_wit.Immutable):
     """A served model. Get one from `Model.open`."""
 
     def __init__(self, handle: Any) -> None:
@@ -77,7 +77,7 @@ class Model:
         return f"Model({self.name!r})"
 
 
-class Tokenizer:
+class Tokenizer(_wit.Immutable):
     def __init__(self, model: Model) -> None:
         self._handle = _wit.call(_wit.tokenize.Tokenizer.open, model._handle)
         self._size = model.vocab_size

@@ -44,6 +44,8 @@ class Program:
 
     def explain(self, error: BaseException) -> tuple[str, str, str]:
         """The kind, one line, and a traceback of the inferlet's own frames."""
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
         traceback.clear_frames(error.__traceback__)  # After a MemoryError, this makes room.
         report = traceback.TracebackException.from_exception(error, compact=True)
         self._keep_own_frames(report)

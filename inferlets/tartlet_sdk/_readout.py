@@ -24,7 +24,7 @@ class Readout:
     distribution: "Distribution | None" = None
 
 
-class Distribution:
+class Distribution(_wit.Immutable):
     """A distribution over the vocabulary that stays in the backend until it is dropped."""
 
     def __init__(self, handle: Any) -> None:

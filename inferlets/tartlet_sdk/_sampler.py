@@ -13,7 +13,7 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True)
-class Sampler:
+class Sampler(_wit.Immutable):
     """Penalties, bias and masks apply first; then temperature (0 is greedy), top-k, top-p, min-p.
 
     Penalties count the context's visible tokens. `min_tokens` holds off the end of a generation.

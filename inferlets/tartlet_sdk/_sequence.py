@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, Protocol, Self
 
 from tartlet_sdk import _check, _loop, _wit
-from tartlet_sdk._errors import Busy, Closed
+from tartlet_sdk._errors import Busy, Closed, InvalidArgument
 from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._model import Model, resolve
 
@@ -22,7 +23,7 @@ class _Hold:
         return False
 
 
-class Page:
+class Page(_wit.Immutable):
     """An immutable view of one page of a sequence. It keeps the page alive."""
 
     def __init__(self, model: Model, handle: Any) -> None:
@@ -195,6 +196,8 @@ class Sequence:
         With `renumber`, their keys are turned to the positions 0, 1, 2 and so on.
         """
         indices = _check.wholes(keep, "keep")
+        if any(a >= b for a, b in pairwise([*indices, len(self)])):
+            raise InvalidArgument(f"the indices to keep must ascend, and be below {len(self):,}.")
         self._claim()
         self._flush()
         hold = _Hold()
@@ -232,6 +235,12 @@ class Sequence:
                 work._yield_to_change()
             handle, self._handle = self._handle, None
             _wit.drop(handle)
+
+    def __copy__(self) -> "Sequence":
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> "Sequence":
+        return self.fork()
 
     def __enter__(self) -> Self:
         return self

@@ -60,7 +60,7 @@ class Stream:
         batched: bool,
     ) -> None:
         self._handle: Any = None
-        sequence._claim()
+        sequence._check_open()
         handle = _wit.call(_wit.forward.Generation.create, sequence._handle)
         configure(handle, sampler, top, entropy)
         if max_tokens is not None:
@@ -71,6 +71,7 @@ class Stream:
             handle.set_grammar(grammar._handle)
         if batched:
             handle.set_batched(True)
+        sequence._claim()
         sequence._flush()
         self._ticket = _wit.call(handle.start)
 

@@ -1,11 +1,21 @@
 """The SDK's only door to the WIT."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from tartlet_sdk._errors import from_kind
 
-__all__ = ["call", "drop", "forward", "kv", "models", "runtime", "sampling", "tokenize"]
+__all__ = [
+    "Immutable",
+    "call",
+    "drop",
+    "forward",
+    "kv",
+    "models",
+    "runtime",
+    "sampling",
+    "tokenize",
+]
 
 
 class _Absent:
@@ -21,6 +31,16 @@ try:
 except ImportError:
     forward = kv = models = runtime = sampling = tokenize = _Absent()
     Err = ()
+
+
+class Immutable:
+    """For what wraps a handle and never changes. A real copy would drop the handle twice."""
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:

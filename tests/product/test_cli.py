@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -87,6 +88,8 @@ def test_chat_reads_its_turns_from_stdin(remote, client):
         ("run completion", "needs --prompt"),
         ("run completion --promt a", "Did you mean --prompt"),
         ("run completion --prompt a --max-tokens many", "'many' is not a whole number"),
+        ("run completion --prompt a --max-tokens -1", "max_tokens is -1"),
+        ("run chat --model m", "goes before"),
         ("run --priority 256 chat", "0 to 255"),
         ("run --args [] chat", "JSON object"),
         ('run --args {"prompt":1} completion', "must be a string"),
@@ -176,7 +179,7 @@ def test_uploads_of_format_1_open(tmp_path, llama):
     assert done.stdout == "kept kept\n"
 
 
-@pytest.mark.parametrize("moment", ["starting", "running"])
+@pytest.mark.parametrize("moment", ["starting", "loading", "running"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_command(llama, number, moment):
     command, pipe = [TARTLET, "run", "--json", "--model", llama, "chat"], subprocess.PIPE
@@ -184,6 +187,8 @@ def test_no_process_outlives_the_command(llama, number, moment):
         command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
     ) as process:
         wait_until(lambda: len(psutil.Process(process.pid).children(recursive=True)) >= 3)
+        if moment == "loading":
+            time.sleep(1.5)
         if moment == "running":
             assert b"started" in process.stdout.readline()
         family = psutil.Process(process.pid).children(recursive=True)

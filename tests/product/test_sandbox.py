@@ -116,6 +116,7 @@ def test_a_failure_shows_the_guests_own_lines(client, tmp_path):
         ("async def main(): return {1}", "the result of main must be a JSON value"),
         ("async def main(): return float('nan')", "the result of main must be a JSON value"),
         ("import asyncio\nasync def main(): await asyncio.Future()", "deadlock"),
+        ("import asyncio\nasyncio.run(asyncio.sleep(0))", "Remove asyncio.run()"),
         ("import sys\nasync def main(): sys.exit(3)", "my.py, line 2: SystemExit: 3"),
         ("import tartlet_sdk\ntartlet_sdk.Context()", "Open it inside main"),
         ("\n# caf\udce9\n\nx = 1", "my.py, line 2: this is not UTF-8"),

@@ -1,5 +1,6 @@
 """Snapshots: durable, exact, and refused by name when they don't fit."""
 
+import asyncio
 import json
 import shutil
 
@@ -168,3 +169,18 @@ def test_a_kill_during_a_save_leaves_a_whole_snapshot_and_space_is_limited(llama
             run.result()
     assert error.value.kind == "backend-lost"
     assert snapshot.read(folder / "one.safetensors", "one")[1]["tokens"].shape == [1000]
+
+
+def test_a_cancelled_save_never_overwrites_a_later_one(guest):
+    async def main():
+        large, lengths = await Context().append([5] * 1000).prefill(), set()
+        for pause in range(12):
+            task = asyncio.create_task(large.save("race"))
+            await asyncio.sleep(pause / 1000)
+            task.cancel()
+            await Context().append([6]).save("race")
+            await asyncio.sleep(0.05)
+            lengths.add(len(await Context.load("race")))
+        return list(lengths)
+
+    assert guest(main) == [1]

@@ -358,3 +358,21 @@ def test_a_pass_takes_positions_readouts_and_targets(guest, llama):
 
     expected = reference.logprobs(llama, [*range(20, 38), 8, 9, 10], [*range(18), 500, 40, 41])
     assert guest(main) == pytest.approx(expected[[2, 18, 20], 1:3].flatten().tolist(), abs=1e-3)
+
+
+def test_a_copy_is_a_fork_and_a_refusal_leaves_a_stream_alone(guest):
+    async def main():
+        import copy
+
+        context = Context().append([5, 6, 7])
+        expected = (await context.fork().generate(4, ignore_eos=True)).tokens
+        for clone in (copy.copy(context), copy.deepcopy({"node": context})["node"]):
+            await clone.append([9, 9]).prefill()
+        stream = context.stream(4, ignore_eos=True)
+        async for _ in stream:
+            for call in (context.generate(stop=""), context.compact([5, 1])):
+                with refused("invalid-argument"):
+                    await call
+        return stream.reply.tokens == expected
+
+    assert guest(main)

@@ -53,10 +53,11 @@ def run(options: argparse.Namespace) -> int:
         read_program(Path(name))  # A mistyped path shouldn't wait for a daemon.
     with _client(options, load_models=not {"-h", "--help"} & set(flags)) as client:
         inferlet = client._ask("GET", "inferlets", client._ref(name))
+        _refuse_misplaced(flags, inferlet)
         args = parse_flags(name, inferlet, flags, args)
         client = client.options(priority=options.priority, timeout=options.timeout)
         with client.launch(inferlet["ref"], **args) as handle:
-            return _follow(handle, options.json)
+            return _follow(handle, options.json, inferlet["origin"] == "library")
 
 
 @contextmanager
@@ -77,11 +78,21 @@ def _client(options: argparse.Namespace, load_models: bool) -> Iterator[Client]:
             yield client
 
 
-def _follow(handle: Run, as_json: bool) -> int:
+def _refuse_misplaced(flags: list[str], inferlet: dict[str, Any]) -> None:
+    ours = map(flag, [*SETTINGS, "server", "json", "args", "priority", "timeout", "config"])
+    theirs = map(flag, inferlet["parameters"].get("properties", {}))
+    if misplaced := (set(ours) - set(theirs)) & set(flags):
+        raise invalid(f"{min(misplaced)} is Tartlet's option, and goes before the inferlet's name.")
+
+
+def _follow(handle: Run, as_json: bool, from_library: bool) -> int:
     printer, wanted = EventPrinter(as_json), threading.Semaphore(0)
     printer.show({"type": "started", "value": handle.id})
     threading.Thread(target=_forward_input, args=(handle, wanted), daemon=True).start()
     for event in handle.events():
+        if event["type"] == "error" and from_library and not as_json:
+            printer.end_line()  # Its flags are the cause, and its source lines would not help.
+            raise TartletError(event["value"]["kind"], event["value"]["message"])
         printer.show(event)
         if event["type"] == "receiving":
             if sys.stdin and sys.stdin.isatty() and not as_json:

@@ -43,8 +43,9 @@ class Backend:
             raise TartletError("backend-lost", f"the backend of {self.name} has stopped.")
         except TartletError as error:
             self.state, self._failure = "failed", error
-            self._loaded.set()
         finally:
+            self._failure = self._failure or TartletError("cancelled", "the daemon is stopping.")
+            self._loaded.set()
             await children.stop(process)
             if self._channel:
                 await self._channel.close()

@@ -3,6 +3,7 @@
 Its top level runs once, when the component is built, and every guest starts from that snapshot.
 """
 
+import asyncio
 import gc
 import io
 import json
@@ -10,7 +11,7 @@ import os
 import random
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import preloaded  # type: ignore[import-not-found]
 import wit_world
@@ -20,6 +21,12 @@ from wit_world.imports.runtime import Failure
 from tartlet_sdk import _arguments, _check, _loop
 from tartlet_sdk._program import Program
 
+
+def _no_second_loop() -> NoReturn:
+    raise RuntimeError("Tartlet runs `main` in its own event loop. Remove asyncio.run(), or await.")
+
+
+asyncio.events.new_event_loop = asyncio.new_event_loop = _no_second_loop
 preloaded.load()
 # The stock streams have no buffer, and drop what a single write doesn't take.
 sys.stdout = sys.stderr = io.TextIOWrapper(
