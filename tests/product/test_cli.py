@@ -31,6 +31,7 @@ def remote(client):
     return lambda *words, **options: cli(*words, env={"TARTLET_SERVER": client.url}, **options)
 
 
+@pytest.mark.usefixtures("daemon")  # So that the sandbox is built, and says nothing of that.
 def test_run_needs_no_daemon_and_streams_the_answer(llama, tmp_path):
     (tmp_path / "tokenize.py").write_text("raise SystemExit('a module of the user was imported')")
     words = "completion", "--prompt", "the dog", "--max-tokens", 6
