@@ -1,0 +1,57 @@
+"""Vote among sampled answers, dropping unsure ones early: DeepConf (Fu et al., 2025).
+
+A token's confidence is minus the mean log-probability of the 20 likeliest, and a trace's is that of
+its least confident window. The first quarter of the traces run to their end, and their median is
+the threshold. Any other stops as soon as it falls below it. Those above vote, by their confidence,
+for the last match of the pattern.
+"""
+
+import asyncio
+import math
+import re
+from collections import defaultdict, deque
+from statistics import fmean, median
+from typing import Annotated, Any
+
+from tartlet_sdk import Context, InvalidArgument, Sampler
+
+
+async def main(
+    prompt: Annotated[str, "the user's message"],
+    n: Annotated[int, "how many traces to start"] = 16,
+    window: Annotated[int, "over how many tokens confidence is averaged"] = 32,
+    pattern: Annotated[str, "a regex for the answer, or whose first group is it"] = (
+        r"-?\d+(?:[.,]\d+)*"
+    ),
+    max_tokens: Annotated[int, "the most tokens in one answer"] = 256,
+    seed: Annotated[int | None, "makes sampling repeatable"] = None,
+) -> dict[str, Any]:
+    if min(n, window, max_tokens) < 1:
+        raise InvalidArgument("n, window and max_tokens must be 1 or more.")
+    try:
+        finder = re.compile(pattern)
+    except re.error as error:
+        raise InvalidArgument(f"the pattern is not a regex: {error}.") from None
+    context, warmup = Context().user(prompt), math.ceil(n / 4)
+
+    async def trace(number: int, threshold: float) -> dict[str, Any]:
+        sampler = Sampler(0.7, seed=None if seed is None else seed + number)
+        recent, lowest = deque[float](maxlen=window), math.inf
+        with context.fork() as branch:
+            stream = branch.stream(max_tokens, sampler=sampler, top=20)
+            async for step in stream:
+                recent.append(-fmean(logprob for _, logprob in step.top))
+                if len(recent) == window and (lowest := min(lowest, fmean(recent))) < threshold:
+                    break
+            reply, confidence = stream.reply, min(lowest, fmean(recent or [0]))
+        return {"text": reply.text, "tokens": reply.tokens, "confidence": confidence}
+
+    traces = await asyncio.gather(*(trace(number, 0) for number in range(warmup)))
+    threshold = median(each["confidence"] for each in traces)
+    traces += await asyncio.gather(*(trace(number, threshold) for number in range(warmup, n)))
+    votes: dict[str, float] = defaultdict(float)
+    for each in traces:
+        if each["confidence"] >= threshold and (found := list(finder.finditer(each["text"]))):
+            votes[found[-1][min(1, finder.groups)]] += each["confidence"]
+    answer = max(votes, key=lambda answer: votes[answer], default=None)
+    return {"answer": answer, "votes": votes, "threshold": threshold, "traces": traces}

@@ -1,0 +1,34 @@
+"""Turn texts into vectors for search, as in SGPT (Muennighoff, 2022).
+
+A vector is the mean of the final hidden states, weighted by position, since a later token has seen
+more of the text. It has length 1, so a dot product is a cosine.
+"""
+
+import asyncio
+import math
+from typing import Annotated
+
+from tartlet_sdk import Context, InvalidArgument
+
+CHUNK = 64  # Tokens whose states are in the guest's memory at once, for each text.
+
+
+async def embed(text: str) -> list[float]:
+    with Context() as context:
+        tokens, total = context.encode(text), [0.0] * context.model.hidden_size
+        for start in range(0, len(tokens), CHUNK):
+            chunk = tokens[start : start + CHUNK]
+            result = await context.forward(chunk, readouts=range(len(chunk)), hidden=-1)
+            for weight, readout in enumerate(result, start + 1):
+                total = [a + weight * b for a, b in zip(total, readout.hidden or [], strict=True)]
+    length = math.hypot(*total)
+    return [value / length for value in total]
+
+
+async def main(prompts: Annotated[list[str], "the texts to embed"]) -> list[list[float]]:
+    if not all(prompts):
+        raise InvalidArgument("an empty text has no embedding.")
+    vectors: list[list[float]] = []
+    for start in range(0, len(prompts), 16):
+        vectors += await asyncio.gather(*map(embed, prompts[start : start + 16]))
+    return vectors
