@@ -1,7 +1,8 @@
-"""Answer with text that matches a regex, by guided generation (Willard and Louf, 2023).
+r"""Answer with text that matches a regex, by guided generation (Willard and Louf, 2023).
 
 The backend masks each token that would break the pattern. If max_tokens cuts the text,
-finish_reason is "length", and the text may be only the start of a match.
+finish_reason is "length", and the text may be only the start of a match. Classes such as \d and \w
+cover all of Unicode, so write [0-9] for plain digits.
 """
 
 from typing import Annotated

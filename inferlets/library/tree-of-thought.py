@@ -48,7 +48,8 @@ async def main(
         ended = isinstance(reply.stopped_by, int)
         return Branch(context, context.messages[-1]["content"], await judge(context), ended)
 
-    kept, levels = [Branch(Context().user(prompt).assistant("", open=True))], []
+    kept = [Branch(Context().user(prompt).assistant("", open=True))]
+    levels: list[list[dict[str, Any]]] = []
     while len(levels) < depth and (growing := [branch for branch in kept if not branch.ended]):
         proposed = await asyncio.gather(*map(think, growing * n))
         distinct = {branch.text: branch for branch in proposed + [b for b in kept if b.ended]}

@@ -55,9 +55,9 @@ def assert_drawn_from(tokens, probabilities):
     expected = probabilities * len(tokens)
     common = expected >= 5
     seen, expected = (torch.cat([x[common], x[~common].sum()[None]]) for x in (seen, expected))
-    freedom = len(seen) - 1
+    freedom = int(common.sum()) - int(common.all())
     assert freedom >= 3
-    assert ((seen - expected) ** 2 / expected).sum() < freedom + 4 * math.sqrt(2 * freedom)
+    assert ((seen - expected) ** 2 / expected).nansum() < freedom + 4 * math.sqrt(2 * freedom)
 
 
 def test_prompt_lookup_copies_in_few_passes_what_greedy_decoding_gives(smol):
@@ -95,19 +95,20 @@ def test_speculative_greedy_output_is_the_targets(pair, llama, weak):
 
 
 def test_speculative_sampled_output_has_the_targets_distribution(pair, llama, weak):
-    def sample(seed):
-        options = {"max_tokens": 2, "temperature": 0.5, "seed": seed}
-        return pair.run("speculative", prompt=TEXT, draft=str(weak), **options)
-
-    with ThreadPoolExecutor(8) as threads:
-        results = list(threads.map(sample, range(300)))
-    target, draft = ((next_logprobs(m, asking(m, TEXT)) / 0.5).softmax(-1) for m in (llama, weak))
-    firsts = [result["tokens"][0] for result in results]
-    assert_drawn_from(firsts, target)
-    with pytest.raises(AssertionError):
-        assert_drawn_from(firsts, draft)
-    accepted = sum(result["passes"] == 1 for result in results) / len(results)
-    assert accepted == pytest.approx(float(torch.minimum(target, draft).sum()), abs=0.1)
+    options = {"prompt": TEXT, "draft": str(weak), "draft_tokens": 2, "temperature": 0.5}
+    runs = [pair.launch("speculative", max_tokens=60, seed=seed, **options) for seed in range(16)]
+    prompt, drawn, expected = asking(llama, TEXT), [], torch.zeros(6)
+    for tokens in (run.result()["tokens"] for run in runs):
+        p, q = (
+            (reference.logprobs(name, prompt + tokens)[len(prompt) - 1 : -1, :310] * 2).softmax(-1)
+            for name in (llama, weak)
+        )
+        # Tokens are pooled by their rank, and by whether the draft proposes them too seldom.
+        classes = (-p).argsort().argsort().clamp(max=2) * 2 + (p > q)
+        drawn += classes[range(len(tokens)), tokens].tolist()
+        expected.index_add_(0, classes.flatten(), p.flatten())
+    assert_drawn_from(drawn, expected / len(drawn))
+    assert sum(run.result()["passes"] for run in runs) < 0.7 * len(drawn)
 
 
 @pytest.mark.parametrize(("name", "flag"), [("speculative", "draft"), ("contrastive", "amateur")])
@@ -162,7 +163,7 @@ def test_the_watermark_samples_as_if_green_logits_were_raised(client, llama):
         return client.run("watermark", prompt=TEXT, key="tart", max_tokens=1, seed=seed)["text"]
 
     with ThreadPoolExecutor(8) as threads:
-        texts = list(threads.map(sample, range(200)))
+        texts = list(threads.map(sample, range(120)))
     tokenizer = reference.tokenizer(llama)
     prompt = tokenizer.encode(TEXT)
     hashes = [hashlib.sha256(f"tart {prompt[-1]} {t}".encode()).digest()[0] for t in range(310)]

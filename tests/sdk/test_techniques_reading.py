@@ -38,7 +38,7 @@ def test_json_that_is_cut_says_so(client):
 
 
 def test_regex_gives_varied_matches(client):
-    pattern = r"(fox|dog) \d{2,4}-[a-f]{3}"
+    pattern = r"(fox|dog) [0-9]{2,4}-[a-f]{3}"
     results = [
         client.run("regex", prompt="hello", pattern=pattern, temperature=1, seed=seed)
         for seed in range(4)
@@ -53,7 +53,7 @@ def test_classify_gives_the_probabilities_of_transformers_from_one_prefix(client
     totals = []
     for label in labels:
         ids = [*tokenizer.encode(label), 2]
-        rows = reference.logprobs(llama, prompt + ids)[len(prompt) - 1 : -1, :310].log_softmax(-1)
+        rows = reference.logprobs(llama, prompt + ids)[len(prompt) - 1 : -1]
         totals.append(rows[range(len(ids)), ids].sum())
     expected = dict(zip(labels, torch.stack(totals).softmax(-1).tolist(), strict=True))
     run = client.launch("classify", prompt=TEXT * 3, labels=labels)

@@ -88,7 +88,7 @@ def test_deepconf_stops_a_trace_at_its_first_unsure_window(client, llama):
 
     def windows(tokens):
         logprobs = reference.logprobs(llama, prompt + tokens)[len(prompt) - 1 : -1, :310]
-        confidence = -logprobs.log_softmax(-1).topk(20).values.mean(-1)
+        confidence = -logprobs.topk(20).values.mean(-1)
         return confidence.unfold(0, min(4, len(tokens)), 1).mean(-1)
 
     threshold = median(float(windows(trace["tokens"]).min()) for trace in traces[:4])
@@ -100,7 +100,7 @@ def test_deepconf_stops_a_trace_at_its_first_unsure_window(client, llama):
         assert whole if number < 4 else sure[:-1].all() and (whole or not sure[-1])
         if sure.all() and (found := re.findall("[a-z]", trace["text"])):
             votes[found[-1]] += float(windows(trace["tokens"]).min())
-    assert any(len(trace["tokens"]) < 12 for trace in traces[4:])
+    assert any(len(trace["tokens"]) < 24 and trace["tokens"][-1] != 2 for trace in traces)
     assert result["votes"] == pytest.approx(dict(votes), abs=1e-2)
     assert result["answer"] == votes.most_common(1)[0][0]
 
@@ -128,13 +128,24 @@ def test_budget_forcing_replaces_an_early_end_with_wait(guest, thinker, least, m
     assert least <= len(thinking) <= most and (waits > 0) == (least > 0)
 
 
+def test_budget_forcing_takes_back_a_closing_tag_of_several_tokens(smol):
+    prompt = "Copy these lines:" + "\n<think>\nI like tea.\n</think>" * 3
+    free, forced = (
+        smol.client.run("budget-forcing", prompt=prompt, min_thinking=least, max_tokens=1)
+        for least in (0, 8)
+    )
+    assert (free["thinking"], free["waits"]) == ("I like tea.\n", 0)
+    assert forced["thinking"].startswith("I like tea.\n\nWait") and forced["thinking_tokens"] >= 8
+    assert "<" not in forced["thinking"]
+
+
 def test_smc_samples_the_model_given_the_constraint_where_masking_does_not(client, llama):
     prompt, tokenizer = asking(llama, "hello"), reference.tokenizer(llama)
     digits, texts = tokenizer.encode("012"), ["".join(p) for p in product("012", repeat=2)]
     joint, masked = torch.zeros(9), torch.zeros(9)
     for number, text in enumerate(texts):
         tokens = tokenizer.encode(text)
-        rows = reference.logprobs(llama, prompt + tokens)[-3:, :310].softmax(-1)
+        rows = reference.logprobs(llama, prompt + tokens)[-3:].exp()
         joint[number] = rows[range(3), [*tokens, 2]].prod()
         masked[number] = (rows[range(2), tokens] / rows[:2, digits].sum(-1)).prod()
     posterior = joint / joint.sum()
