@@ -6,7 +6,7 @@ import tartlet
 from harness import INFERLETS, alternate, daemon, parse_options, prompts, report, seconds
 
 STREAMS, PROMPT, OUTPUT = 16, 4, 64
-EDIT = """Fix the spelling in this text:
+EDIT = """Rewrite this text with correct spelling:
 
 The old lighthouse stood on the cliff above the harbour, and evry night its keeper climbed the \
 stairs to light the lamp. Ships that came from the south could see it from twenty miles away. In \
