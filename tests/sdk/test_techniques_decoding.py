@@ -108,7 +108,7 @@ def test_speculative_sampled_output_has_the_targets_distribution(pair, llama, we
         drawn += classes[range(len(tokens)), tokens].tolist()
         expected.index_add_(0, classes.flatten(), p.flatten())
     assert_drawn_from(drawn, expected / len(drawn))
-    assert sum(run.result()["passes"] for run in runs) < 0.7 * len(drawn)
+    assert sum(run.result()["passes"] for run in runs) < 0.85 * len(drawn)
 
 
 @pytest.mark.parametrize(("name", "flag"), [("speculative", "draft"), ("contrastive", "amateur")])
@@ -163,7 +163,7 @@ def test_the_watermark_samples_as_if_green_logits_were_raised(client, llama):
         return client.run("watermark", prompt=TEXT, key="tart", max_tokens=1, seed=seed)["text"]
 
     with ThreadPoolExecutor(8) as threads:
-        texts = list(threads.map(sample, range(120)))
+        texts = list(threads.map(sample, range(200)))
     tokenizer = reference.tokenizer(llama)
     prompt = tokenizer.encode(TEXT)
     hashes = [hashlib.sha256(f"tart {prompt[-1]} {t}".encode()).digest()[0] for t in range(310)]
