@@ -167,7 +167,7 @@ def test_distributions_mix_and_leave_residuals_in_the_backend(guest, llama, thin
     mixed, left = guest(main, other=str(thinker))
     first, second = (reference.logprobs(llama, tokens)[-1, :310] for tokens in ([5, 6], [7]))
     assert mixed == pytest.approx((1.5 * first - 0.5 * second).log_softmax(0).tolist(), abs=1e-3)
-    residual = first.exp()
+    residual = first.softmax(0)
     residual[first.topk(2).indices] -= torch.tensor([1.0, 0.01])
     expected = (residual.clamp(min=0) / residual.clamp(min=0).sum()).log().topk(5)
     assert dict(left) == pytest.approx(

@@ -106,7 +106,7 @@ def test_regex_choice_and_lark_hold_on_a_random_model(guest, model, request):
     async def main():
         nested = 'start: "(" start ")" | "X"'
         grammars = (
-            Grammar.regex(r"[A-C]{3}-\d{2}é"),
+            Grammar.regex("[A-C]{3}-[0-9]{2}é"),
             Grammar.choice(['A "B"', "🦀"]),
             Grammar.lark(nested),
         )

@@ -61,7 +61,7 @@ class Readings:
             if readout.probe and readout.probe.logits:
                 self._found[number, "logits"] = logits[number, :vocab_size].float()
             if readout.probe and readout.probe.distribution:
-                self._found[number, "distribution"] = logprobs[number].clone()
+                self._found[number, "distribution"] = logprobs[number].log_softmax(0)
 
         for key, vector in self._found.items():
             if key[1] != "distribution":
