@@ -15,9 +15,9 @@ def main() -> None:
     lifeline = Lifeline()
     logging.basicConfig(format="backend: %(message)s")
     # By default OpenMP's idle threads spin for milliseconds. Beside other work on the same cores,
-    # that starves the thread that they wait for, and decoding slows tenfold.
+    # that starves the thread that they wait for. With much less, they sleep between kernels.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     options = BackendOptions(**lifeline.settings)
     try:
         folder = open_folder(options.model)

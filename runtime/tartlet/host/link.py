@@ -88,6 +88,8 @@ class Link:
         try:
             async for results in backend_pb2_grpc.BackendStub(channel).Connect(self._outgoing()):
                 self._dispatch(results)
+                # Counted only once the guests that it wakes are in the queue, a turn from now.
+                asyncio.get_running_loop().call_soon(self._count, results)
         except grpc.RpcError:
             pass
         finally:
@@ -102,9 +104,7 @@ class Link:
         self._dispatch(pb.Results(progress=failures, usage=[pb.Usage(run=r) for r in self._usage]))
 
     def _dispatch(self, results: pb.Results) -> None:
-        self._received += 1
         for progress in results.progress:
-            self._awaited |= progress.done
             if listener := self._listeners.get(progress.id):
                 if progress.done:
                     del self._listeners[progress.id]
@@ -112,5 +112,9 @@ class Link:
         for usage in results.usage:
             if not (future := self._usage.pop(usage.run)).cancelled():
                 future.set_result(usage)
-        if self._awaited:
+
+    def _count(self, results: pb.Results) -> None:
+        self._received += 1
+        if any(progress.done for progress in results.progress):
+            self._awaited = True
             self._request_flush()

@@ -14,6 +14,7 @@ from tartlet.sandbox.wasm.linker import Imports
 from tartlet.sandbox.wasm.values import Err
 
 HALF_LIFE_SECONDS = 0.1  # Of the CPU time that decides whose turn it is.
+REACTION_SECONDS = 0.02  # As long as the backend ever waits for guests.
 MAX_FAILURE_TEXT = 1 << 16
 REHEARSAL = """
 import asyncio, typing, tartlet_sdk
@@ -36,6 +37,10 @@ class Guest:
     @property
     def recent_cpu(self) -> float:
         return float(self._cpu * 0.5 ** ((time.monotonic() - self._cpu_at) / HALF_LIFE_SECONDS))
+
+    @property
+    def reacting(self) -> bool:
+        return self._run.busy_seconds < REACTION_SECONDS
 
     async def rehearse(self) -> None:
         """Starts the interpreter early. Most of a launch is the first touch of its pages."""

@@ -16,6 +16,10 @@ class Runnable(Protocol):
     @property
     def recent_cpu(self) -> float: ...
 
+    @property
+    def reacting(self) -> bool:
+        """It has computed only briefly since it was woken, and may yet start more work."""
+
     def take_turn(self) -> bool:
         """Returns whether it was interrupted, and so wants another turn."""
 
@@ -24,7 +28,7 @@ class Turns:
     """Runs the ready guests in rounds, the one with the least recent CPU time first."""
 
     def __init__(self, tick: Callable[[], None], end_round: Callable[[bool], None]) -> None:
-        """`tick` advances the epoch. `end_round` learns whether each woken guest has had a turn."""
+        """`tick` advances the epoch. `end_round` learns whether all woken guests have reacted."""
         self._tick, self._end_round = tick, end_round
         self._loop = asyncio.get_running_loop()
         self._ready: list[tuple[float, int, bool, Runnable]] = []
@@ -51,7 +55,8 @@ class Turns:
             _, _, woken, guest = heapq.heappop(self._ready)
             self._woken -= woken
             if guest.take_turn():
-                heapq.heappush(self._ready, (guest.recent_cpu, next(self._order), False, guest))
+                self._woken += (reacting := woken and guest.reacting)
+                heapq.heappush(self._ready, (guest.recent_cpu, next(self._order), reacting, guest))
             if woken and not self._woken:
                 break  # Their commands should not wait for those who only compute.
         self._scheduled = False
