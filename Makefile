@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/techniques.py
 	$(BIN)/python benchmarks/kv.py
 	$(BIN)/python benchmarks/long_text.py
 
