@@ -227,9 +227,11 @@ def test_requests_that_together_outgrow_the_pool_give_what_they_give_alone(small
 def test_a_higher_priority_is_served_first_up_to_the_operators_cap(small):
     async def main(priorities: list[int]):
         order = []
+        contexts = [Context(priority=p, cache=False).append([5] * 100) for p in priorities]
+        await asyncio.sleep(0.01)  # A fresh time slice, so that the three arrive in one frame.
 
         async def work(number):
-            await Context(priority=priorities[number], cache=False).append([number] * 100).prefill()
+            await contexts[number].prefill()
             order.append(number)
 
         await asyncio.gather(*map(work, range(3)))
