@@ -1,8 +1,8 @@
 """A token history with its KV, its text and its conversation."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 from tartlet_sdk import _check, _note
@@ -126,11 +126,8 @@ class Context:
 
     def truncate(self, length: int) -> Self:
         """Goes back to the first `length` tokens, and to the conversation as it was then."""
-        whole = (
-            self._removed.whole_length(_check.whole(length, "length", len(self)))
-            if length != 0
-            else 0
-        )
+        _check.whole(length, "length", len(self))
+        whole = self._removed.whole_length(length) if length else 0
         chat = self._chat.truncated(self.model, self._whole(), whole)
         self._sequence.truncate(length)
         self._chat, self._removed = chat, self._removed.before(whole)
@@ -146,13 +143,8 @@ class Context:
 
         It opens the assistant's turn. Its state follows `fork` and `truncate`.
         """
-        undo = self._open_turn() if grammar else None
-        try:
+        with self._in_turn() if grammar else nullcontext():
             self._sequence.constrain(grammar)
-        except BaseException:
-            if undo:
-                undo()
-            raise
         self._constrained = grammar is not None
         return self
 
@@ -206,13 +198,9 @@ class Context:
 
         `stop` takes strings and token ids. `top` and `entropy` fill those fields of each step.
         """
-        undo = self._open_turn()
-        try:
+        with self._in_turn():
             options = max_tokens, sampler, stop, ignore_eos, top, entropy, grammar
             return await Stream(self._sequence, *options, batched=True)._collect()
-        except BaseException:
-            undo()
-            raise
 
     def stream(
         self,
@@ -226,20 +214,15 @@ class Context:
         entropy: bool = False,
     ) -> Stream:
         """Like `generate`, a `Step` at a time. It starts at once."""
-        undo = self._open_turn()
-        try:
+        with self._in_turn():
             options = max_tokens, sampler, stop, ignore_eos, top, entropy, grammar
             return Stream(self._sequence, *options, batched=False)
-        except BaseException:
-            undo()
-            raise
 
     async def next(self, top: int = 10) -> list[tuple[int, float]]:
         """The likeliest next tokens as (token, logprob), likeliest first."""
         if not _check.whole(top, "top"):
             raise InvalidArgument("top is 0, but must be 1 or more.")
-        undo = self._open_turn()
-        try:
+        with self._in_turn():
             if self._sequence._work:  # Looking doesn't disturb a stream.
                 with self._sequence.fork() as branch:
                     (readout,) = await Pass(branch, top=top).run()
@@ -247,9 +230,6 @@ class Context:
                 if not self._next or self._next._top != top:
                     self._next = Pass(self._sequence, top=top)
                 (readout,) = await self._next.run()
-        except BaseException:
-            undo()
-            raise
         return readout.top or []
 
     async def score(
@@ -285,8 +265,7 @@ class Context:
 
         `readouts` count from its first token, so -1 is the context's last token before it.
         """
-        undo = self._open_turn()
-        try:
+        with self._in_turn():
             if readouts is not None:
                 readouts = [len(self) + i if isinstance(i, int) else i for i in readouts]
             work = Pass(
@@ -307,9 +286,6 @@ class Context:
                 readouts=readouts,
                 targets=targets,
             )
-        except BaseException:
-            undo()
-            raise
         return Result(found, work)
 
     def encode(self, text: str, special: bool = True) -> list[int]:
@@ -339,18 +315,16 @@ class Context:
         if not self and not self._chat.messages:
             raise InvalidArgument("an empty context has no next token. Append something first.")
         ids = self._encode(text_or_ids, special=True, continuation=True)
-        undo = self._open_turn()
-        try:
-            with nullcontext(self._sequence) if keep else self._sequence.fork() as sequence:
-                before, last = sequence._tokens[-4:], len(sequence) - 1
-                readouts = await Pass(sequence, top=top, entropy=entropy).run(
-                    ids if keep else ids[:-1],
-                    readouts=range(last, last + len(ids)),
-                    targets=[[token] for token in ids],
-                )
-        except BaseException:
-            undo()
-            raise
+        with (
+            self._in_turn(),
+            nullcontext(self._sequence) if keep else self._sequence.fork() as sequence,
+        ):
+            before, last = sequence._tokens[-4:], len(sequence) - 1
+            readouts = await Pass(sequence, top=top, entropy=entropy).run(
+                ids if keep else ids[:-1],
+                readouts=range(last, last + len(ids)),
+                targets=[[token] for token in ids],
+            )
         steps = []
         texts = self.model.tokenizer._pieces(before, ids) if ids else []
         for token, text, readout in zip(ids, texts, readouts, strict=True):
@@ -386,10 +360,11 @@ class Context:
             self.constrain(None)
         return self
 
-    def _open_turn(self) -> Callable[[], None]:
+    def _in_turn(self) -> AbstractContextManager[None]:
+        """Opens the assistant's turn if one is due, and takes that back if the block raises."""
         if self._chat.awaits_turn(len(self) + len(self._removed.indices)):
-            return self._advance(None, [])
-        return lambda: None
+            return _undoing_on_error(self._advance(None, []))
+        return nullcontext()
 
     def _advance(self, message: Message | None, ids: list[int]) -> Callable[[], None]:
         """Adds a message or opens a turn, then adds `ids`. Returns how to undo that."""
@@ -413,3 +388,12 @@ class Context:
                 self._chat, self._removed = before, removed
 
         return undo
+
+
+@contextmanager
+def _undoing_on_error(undo: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise
