@@ -92,6 +92,16 @@ def test_requests_that_need_four_times_the_pool_finish_and_compute_nothing_twice
     driver.close()
 
 
+def test_in_a_crowded_pool_a_newcomer_does_not_pass_a_request_that_has_waited():
+    driver = start(pages=8, cache=0, tokens=512, overlap=False)
+    first, waiting, newcomer = (driver.create(text(n, 100)) for n in range(3))
+    requests = [driver.forward(first), driver.forward(waiting)]
+    driver.step()
+    requests.append(driver.forward(newcomer))
+    driver.step()
+    assert [driver.results[request].done for request in requests] == [True, True, False]
+
+
 def test_idle_sequences_are_swapped_by_priority_and_last_use():
     driver = start(pages=8, cache=0)
     idle = [

@@ -31,6 +31,7 @@ class Arrival(NamedTuple):
 class Standing:
     """What the scheduler remembers of a sequence from one request to the next."""
 
+    ran_last: bool = False  # It was in the last step that it asked for.
     waited: int = 0  # Steps in a row that left it out.
     streak: int = 0  # Steps in a row that it has had while others waited.
     boost: int = 0  # The priority that waiting has earned it,
@@ -138,7 +139,7 @@ class Sequence(Layout):
         branch = copy.copy(self)
         for name in ("pages", "starts", "visible", "awaits", "_path"):
             setattr(branch, name, getattr(self, name).copy())
-        branch.standing = Standing()
+        branch.standing = Standing(self.standing.ran_last)  # It has the same pages.
         branch.used_at = next(self.pool.clock)
         for page in branch.pages:
             page.references += 1

@@ -42,7 +42,7 @@ def rank(requests: list[Request], keep_incumbents: bool) -> dict[Request, tuple[
     def by_own_merit(request: Request) -> tuple[int, bool, int]:
         standing = request.sequence.standing
         priority = request.sequence.priority + standing.boost
-        return -priority, keep_incumbents and standing.waited > 0, -standing.waited
+        return -priority, keep_incumbents and not standing.ran_last, -standing.waited
 
     counts: Counter[Run] = Counter()
     ranks = {}
@@ -59,7 +59,8 @@ def rank(requests: list[Request], keep_incumbents: bool) -> dict[Request, tuple[
 def age(requests: list[Request], served: set[Request], crowded: bool) -> None:
     for request in requests:
         standing = request.sequence.standing
-        if request in served:
+        standing.ran_last = request in served
+        if standing.ran_last:
             standing.waited = 0
             standing.streak = standing.streak + 1 if crowded else 0
             standing.served += 1
