@@ -79,6 +79,8 @@ class Connection:
     def report(self, idle: bool) -> None:
         """Sends what is due. When the engine is about to be idle, everything is."""
         changed = self.scheduler.changed
+        if not (changed or self._usage or self._echoes):
+            return
         now = time.monotonic()
         ready = [request for request in changed if self.requests.get(request.id) is request]
         echoes = self._take_echoes() if self._echoes else []

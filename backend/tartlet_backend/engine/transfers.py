@@ -245,7 +245,7 @@ class Transfers:
         """Gives private pages, from a number on, the KV of their visible tokens."""
         evictor = Evictor(self._pool)
         slots = list[int]()
-        evictor.queued = [queued.sequence for queued in self._scheduler.requests]
+        evictor.queued = lambda: [queued.sequence for queued in self._scheduler.requests]
         pages = list(zip(sequence.pages[first:], sequence.visible[first:], strict=True))
         evictor.protect([page for page, _ in pages])
         if not all(evictor.allocate(page) for page, _ in pages):

@@ -1,6 +1,6 @@
 """Finds blocks when the pool is full: by eviction, by swapping, and last by dropping originals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tartlet_backend.kv.page import GAP, NOWHERE, Page
 from tartlet_backend.kv.pool import Pool
@@ -12,12 +12,13 @@ class Evictor:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.queued: list[Sequence] = []  # The most important first.
+        # The most important first. Most steps never ask.
+        self.queued: Callable[[], list[Sequence]] = list
         self._protected: list[list[Page]] = []
         # Keeps pages where they are. It costs nothing until something must be swapped.
         self.protect = self._protected.append
         self._pinned: set[Page] = {GAP}
-        self._victims = self._find_victims()
+        self._victims: Iterator[Page] | None = None
 
     def allocate(self, page: Page) -> bool:
         if page.block != NOWHERE:
@@ -25,6 +26,7 @@ class Evictor:
         while not self.pool.allocate(page):
             while self._protected:
                 self._pinned.update(self._protected.pop())
+            self._victims = self._victims or self._find_victims()
             victim = next((v for v in self._victims if v not in self._pinned), None)
             swapped = victim is not None and self.pool.swap_out(victim)
             if not swapped and not self._drop_expendable():
@@ -37,16 +39,16 @@ class Evictor:
         ]
         for sequence in expendable:
             sequence.truncate(0)
-        self._victims = self._find_victims()
+        self._victims = None
         return bool(expendable)
 
     def _find_victims(self) -> Iterator[Page]:
-        queued = set(self.queued)
+        queued = dict.fromkeys(self.queued())
         idle = [sequence for sequence in self.pool.sequences if sequence not in queued]
         idle.sort(key=lambda sequence: (sequence.priority, sequence.used_at))
         # A page is as important as the most important sequence that holds it.
         order: dict[Page, None] = {}
-        for sequence in [*self.queued, *reversed(idle)]:
+        for sequence in [*queued, *reversed(idle)]:
             for held in sequence.pages:
                 page: Page | None = held
                 while page is not None:

@@ -100,7 +100,10 @@ class Sequence(Layout):
         """`append` for one, with a short way for the usual case."""
         page = self.pages[-1]
         fill = self.starts[-1] - self.starts[-2]
-        if page.references > 1 or fill == PAGE_SIZE or fill != len(page.tokens):
+        if fill == PAGE_SIZE and page is not GAP:
+            self.pages.append(Page([token], [page.positions[-1] + 1]))
+            return self.add_page(1, 1)
+        if page.references > 1 or fill != len(page.tokens):
             return self.append([token])
         page.tokens.append(token)
         page.positions.append(page.positions[-1] + 1)

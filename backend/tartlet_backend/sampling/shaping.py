@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tartlet_backend.plan.readouts import Shaping
 from tartlet_backend.sampling.arrays import Arrays, sum_by_token
@@ -22,7 +23,9 @@ class Shaper:
             self._penalties.apply(logits, penalised, tokens)
         for row, shaping in zip(logits, shapings, strict=True):
             self._bias(row, shaping)
-            self._mask(row, shaping)
+        if any(map(_has_mask, shapings)):
+            allowed = self._arrays.upload([self._allowed(each) for each in shapings], np.bool_)
+            logits[:] = self._arrays.xp.where(allowed, logits, -np.inf)
 
     def _bias(self, row: Any, shaping: Shaping) -> None:
         arrays = self._arrays
@@ -30,14 +33,17 @@ class Shaper:
             distinct, amounts = sum_by_token(tokens, shaping.options.biases[:])
             row[arrays.upload(distinct, np.int64)] += arrays.upload(amounts, np.float32)
 
-    def _mask(self, row: Any, shaping: Shaping) -> None:
+    def _allowed(self, shaping: Shaping) -> NDArray[np.bool_]:
         options = shaping.options
-        if not (options.allowed or options.banned or shaping.banned or shaping.masks):
-            return
         allowed = np.full(self._vocab_size, not options.allowed)
         allowed[options.allowed[:]] = True
         allowed[[*options.banned, *shaping.banned]] = False
         for mask in shaping.masks:
             bits = np.frombuffer(mask, np.uint8)
             allowed &= np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        row[self._arrays.upload(~allowed, np.bool_)] = -np.inf
+        return allowed
+
+
+def _has_mask(shaping: Shaping) -> bool:
+    options = shaping.options
+    return bool(options.allowed or options.banned or shaping.banned or shaping.masks)

@@ -60,6 +60,7 @@ class DecodeRows:
         self._pool = pool
         self._numbers = np.zeros((0, _WIDTH), np.int64)
         self._free: list[int] = []
+        self._leading: list[Row] = []  # The last step's. They come first in `_numbers`, in order.
 
     def make_row(self, request: Request) -> Row | None:
         """For its newest token. None if an earlier one is not computed, or not on the device."""
@@ -101,25 +102,31 @@ class DecodeRows:
 
     def advance(self, chosen: Chosen) -> Decoding:
         """Gives their part of a plan, and moves their rows on to the next token."""
+        if chosen.rows != self._leading:
+            self._lead_with(chosen.rows)
+        count = len(chosen.rows)
         tables = [row.page_table for row in chosen.rows]
-        # One array for three lists: making each costs more than filling it.
-        count = len(tables)
-        listed = [row.number for row in chosen.rows]
-        listed += chosen.feeds
-        listed += accumulate(map(len, tables), initial=0)
-        packed = integers(listed)
-        which = packed[:count]
-        numbers = self._numbers.take(which, axis=0)
-        self._numbers[which] = numbers + _NEXT_TOKEN
+        # One array for two lists: making each costs more than filling it.
+        packed = integers([*chosen.feeds, *accumulate(map(len, tables), initial=0)])
+        numbers = self._numbers[:count]
         rows = numbers[:, :ROW_FIELDS].T.copy()
-        rows[FEED] = packed[count : 2 * count]
+        rows[FEED] = packed[:count]
         for name, values in (TOKEN, chosen.tokens), (WINDOW_START, chosen.window_starts):
             if values:
                 rows[name, list(values)] = list(values.values())
-        page_starts = packed[2 * count :]
+        page_starts = packed[count:]
         page_table = np.frombuffer(bytearray().join(tables), np.int64)
         samplers = np.frombuffer(numbers[:, ROW_FIELDS:].copy(), SAMPLER)
+        numbers += _NEXT_TOKEN
         return Decoding(rows, page_starts, page_table, samplers, chosen.options, chosen.variants)
+
+    def _lead_with(self, rows: list[Row]) -> None:
+        order = list(dict.fromkeys([*rows, *self.rows.values()]))
+        self._numbers[: len(order)] = self._numbers[[row.number for row in order]]
+        for number, row in enumerate(order):
+            row.number = number
+        self._free = list(range(len(order), len(self._numbers)))
+        self._leading = rows
 
     def _take_number(self) -> int:
         if not self._free:

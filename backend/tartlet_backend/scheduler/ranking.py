@@ -76,7 +76,7 @@ def age(requests: list[Request], served: set[Request], crowded: bool) -> None:
 
 def all_have_slots(requests: list[Request]) -> bool:
     varied = [request for request in requests if request.sequence.variant]
-    return len(that_have_slots(varied)) == len(varied)
+    return len(varied) <= ADAPTER_SLOTS or len(that_have_slots(varied)) == len(varied)
 
 
 def that_have_slots(ranked: list[Request]) -> list[Request]:

@@ -62,9 +62,10 @@ class Request:
             stop_tokens = frozenset(forward.generate.stop_tokens)
             self.generation = Generation(stop_tokens, len(sequence), time.monotonic())
 
-        # Whether its own readouts may need `next_options`. A sequence's grammar needs them too.
-        shapes = forward.sampler.HasField("shaping") or bool(forward.grammar)
-        self.has_options = shapes or self.spec.wants_details
+        shapes = forward.sampler.HasField("shaping")
+        self.has_grammar = "sampler" in forward and bool(forward.grammar or sequence.grammar_state)
+        self.has_options = shapes or self.has_grammar or self.spec.wants_details
+        self.is_plain = not (self.has_options or sequence.variant)  # Its row says all about it.
 
         self.launched = 0  # Its readouts in steps that were launched.
         self.credit = 0  # For a generation: how many it may launch until its guest has read some.
@@ -78,7 +79,7 @@ class Request:
     @property
     def runnable(self) -> bool:
         has_more = self.launched < self.credit if self.generation else not self.fully_launched
-        if has_more and (self.has_options or self.sequence.grammar_state):
+        if has_more and self.has_grammar:
             return self.constraints.ready()
         return has_more
 

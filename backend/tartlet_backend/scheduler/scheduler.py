@@ -80,7 +80,8 @@ class Scheduler:
         else:
             most = min(self.budget.tokens, self.budget.readouts)
             step.ranked, step.admitted, crowded = ranking.admit(queued, self.pool.total, most)
-        step.evictor.queued = [request.sequence for request in step.ranked]
+        ranked = step.ranked
+        step.evictor.queued = lambda: [request.sequence for request in ranked]
         self._fill(step, just_decoding)
 
         all_are_served = just_decoding and len(step.decoding) == len(queued)
@@ -206,21 +207,24 @@ class Scheduler:
         tokens = self.budget.tokens
         if just_decoding or any(request.input.left <= 1 for request in admitted):
             tokens = min(tokens, len(admitted) + self.budget.beside_streams)
-        now = next(self.pool.clock)
-        free: list[Request] = []
-        left: list[Request] = []
-        for request in admitted:
+        # Masks take time, so those with a grammar are added one by one.
+        masked = [request for request in admitted if request.has_grammar]
+        for request in masked:
             request.run.grammar_seconds = 0
-            request.sequence.used_at = now
-            has_grammar = request.constraints.grammar_state or request.sequence.grammar_state
-            (free if just_decoding and not has_grammar else left).append(request)
-        left += step.add_newest_tokens(free)
+        left = admitted
+        refused: list[Request] = []
+        if just_decoding:
+            free = [request for request in admitted if not request.has_grammar] if masked else left
+            refused = step.add_newest_tokens(free)
+            left = masked + refused
 
         for number, request in enumerate(left):
             if request.constraints.out_of_time():
                 continue
             request.sequence.used_at = next(self.pool.clock)
-            if request.generation and request.launched and not step.add_newest_tokens([request]):
+            is_untried = number < len(left) - len(refused)
+            under_way = request.generation and request.launched
+            if is_untried and under_way and not step.add_newest_tokens([request]):
                 continue
             # One token is kept for each of the others, so streams move while a long input is read.
             others = len(left) - number - 1
@@ -241,18 +245,29 @@ class Scheduler:
         """`_receive` for `step.decoding`, with a short way for a plain sample."""
         first = step.readout_count - len(step.decoding)
         samples = readings.samples[first:]
-        for number, (request, sample) in enumerate(zip(step.decoding, samples, strict=True), first):
+        details = readings.details
+        for number, request, sample in zip(itertools.count(first), step.decoding, samples):
             request.run.computed_tokens += 1
             request.failed_steps = 0
             token, logprob, sampled_logprob = sample
-            if request.done or number in readings.details or math.isnan(logprob + sampled_logprob):
+            is_nan = logprob != logprob or sampled_logprob != sampled_logprob
+            if request.done or is_nan or number in details:
                 if request not in step.withdrawn:
                     self._receive(request, readings, number)
             elif generation := request.generation:
                 report = request.report
                 report.samples.append(sample)
-                report.received += 1
-                self._extend(request, generation, token)
+                report.received = received = report.received + 1
+                is_uneventful = (
+                    received < request.launched  # So it has a placeholder, and is not the last.
+                    and received < report.due_at
+                    and (generation.prompt_length + received) % PAGE_SIZE > 1
+                    and token not in generation.stop_tokens
+                )
+                if is_uneventful:
+                    request.sequence.pages[-1].tokens[-1] = token
+                else:
+                    self._extend(request, generation, token)
 
     def _receive(self, request: Request, readings: Readings, number: int) -> None:
         if request.done:

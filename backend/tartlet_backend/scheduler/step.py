@@ -105,23 +105,26 @@ class Step:
         """
         chosen = self._chosen
         rows = self._decode_rows.rows
+        pool = self.pool
         protect = self.evictor.protect
+        now = next(pool.clock)
         others = []
         for request in generations:
             sequence = request.sequence
+            sequence.used_at = now
             if on_device := request.launched > request.report.received:
                 sequence.append_token(PLACEHOLDER)
             page = sequence.pages[-1]
             at = page.computed
             row = rows.get(request)
             is_own = page.references == 1 and at + 1 == len(page.tokens)
-            if not (is_own and row and row.last_page is page and row.moves == self.pool.moves):
+            if not (is_own and row and row.last_page is page and row.moves == pool.moves):
                 row = self._prepare_row(request) if is_own else None
-            if not row:
-                if on_device:
-                    sequence.truncate(len(sequence) - 1)
-                others.append(request)
-                continue
+                if not row:
+                    if on_device:
+                        sequence.truncate(len(sequence) - 1)
+                    others.append(request)
+                    continue
             protect(sequence.pages)
             row.page_table[-1] |= 1 << at
             page.computed = at + 1
@@ -130,7 +133,7 @@ class Step:
 
             if not on_device:
                 chosen.tokens[len(chosen.rows)] = page.tokens[at]
-            if self.window or sequence.variant or sequence.grammar_state or request.has_options:
+            if self.window or not request.is_plain:
                 self._describe_newest(request, len(chosen.rows))
             chosen.requests.append(request)
             chosen.rows.append(row)
@@ -181,7 +184,7 @@ class Step:
             chosen.window_starts[number] = self._window_start(sequence, index)
         if sequence.variant:
             chosen.variants.setdefault(sequence.variant, []).append(number)
-        if request.has_options or sequence.grammar_state:
+        if request.has_options:
             self._note_late_masks(request)
             if options := request.next_options(index, self._count_slots):
                 chosen.options[number] = options
@@ -315,7 +318,7 @@ class Step:
         self._builder.add_readout(spec.noise_index(index), spec.sampling or GREEDY, options)
 
     def _note_late_masks(self, request: Request) -> None:
-        if request.token_is_on_device and request.constraints.has_grammar:
+        if request.token_is_on_device and request.has_grammar:
             self.unmasked.append(request)
 
     def _window_start(self, sequence: Sequence, index: int) -> int:
