@@ -259,3 +259,14 @@ def test_adapters_that_outnumber_the_slots_get_about_equal_turns():
         streams.append(driver.generate(sequence, 900))
     lengths = progress_after(driver, 290, *streams)
     assert max(lengths) - min(lengths) <= 34
+
+
+@pytest.mark.parametrize("stop_tokens", [[], [0]])
+def test_a_generation_that_reports_seldom_gives_the_same_tokens_and_fills_the_cache(stop_tokens):
+    driver, prompt = start(overlap=True), text(0, 21)
+    order = {"max_tokens": 70, "credit": 70, "report_every": 32, "stop_tokens": stop_tokens}
+    (result,) = driver.finish(driver.forward(driver.create(prompt), sampler={}, generate=order))
+    expected = alone(prompt, 70)
+    expected = expected[: expected.index(0) + 1] if stop_tokens else expected
+    assert result.tokens == expected
+    assert cached(driver, [*prompt, *expected[:-1], 7]) == (20 + len(expected)) // 16 * 16

@@ -242,6 +242,8 @@ class Connection:
 
     def _configure(self, command: pb.Configure) -> None:
         sequence, run = self.sequences[command.sequence]
+        if "variant" in command or "grammar" in command:
+            self._idle(command.sequence)
         if command.HasField("priority"):
             sequence.priority = command.priority
         if command.HasField("prefix_cache"):

@@ -77,9 +77,9 @@ class Penalties:
     def _reserve(self, slot: int, length: int) -> None:
         arrays = self._arrays
         slots, width = self._listed.shape
-        if slot >= slots:
+        if slot >= len(self._counts):
             counts = arrays.zeros(1 << slot.bit_length(), 2, self._vocab_size)
-            counts[:slots] = self._counts
+            counts[: len(self._counts)] = self._counts
             self._counts = counts
         if slot >= slots or length > width:
             shape = len(self._counts), max(width, 1 << length.bit_length())

@@ -26,11 +26,8 @@ class Constraints:
             options.repetition_penalty or options.frequency_penalty or options.presence_penalty
         )
         self.grammar_state: GrammarState | None = None  # Its own. The sequence may have one too.
+        self.has_grammar = self._samples and bool(forward.grammar or sequence.grammar_state)
         self.refusal: TartletError | None = None  # Found while its rows were planned.
-
-    @property
-    def has_grammar(self) -> bool:
-        return self._samples and bool(self.grammar_state or self._sequence.grammar_state)
 
     def ready(self) -> bool:
         """Whether its grammars are compiled."""

@@ -63,7 +63,7 @@ class Request:
             self.generation = Generation(stop_tokens, len(sequence), time.monotonic())
 
         shapes = forward.sampler.HasField("shaping")
-        self.has_grammar = "sampler" in forward and bool(forward.grammar or sequence.grammar_state)
+        self.has_grammar = self.constraints.has_grammar
         self.has_options = shapes or self.has_grammar or self.spec.wants_details
         self.is_plain = not (self.has_options or sequence.variant)  # Its row says all about it.
 
