@@ -32,6 +32,7 @@ bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/techniques.py
 	$(BIN)/python benchmarks/neighbours.py
+	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/kv.py
 	$(BIN)/python benchmarks/long_text.py
 	$(BIN)/python benchmarks/openai_route.py

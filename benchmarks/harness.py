@@ -56,6 +56,15 @@ def alternate(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[
     return {name: statistics.median(r[name] for r in rounds[1:]) for name in contenders}
 
 
+def median_ratio(
+    ours: Callable[[], float], theirs: Callable[[], float], repeats: int
+) -> tuple[tuple[float, float], float]:
+    """Both medians, and that of their ratio in each round, which a slow drift leaves alone."""
+    rounds = [(ours(), theirs()) for _ in range(repeats + 1)][1:]
+    first, second = map(statistics.median, zip(*rounds, strict=True))
+    return (first, second), statistics.median(a / b for a, b in rounds)
+
+
 def report(rows: Iterable[dict[str, object]], as_json: bool) -> None:
     cpu = Path("/proc/cpuinfo")
     lines = cpu.read_text().splitlines() if cpu.exists() else []

@@ -1,6 +1,7 @@
 """Streams on a daemon that have read their prompts, and decode when they are told to."""
 
 import time
+from pathlib import Path
 
 import tartlet
 from harness import INFERLETS
@@ -15,10 +16,11 @@ class Steady:
         prompts: list[list[int]],
         endings: list,
         first: dict | None = None,
+        inferlet: Path = INFERLETS / "steady.py",
         **options: object,
     ) -> None:
         """`first` has more options, for the first inferlet alone."""
-        ref = client.upload(INFERLETS / "steady.py")
+        ref = client.upload(inferlet)
         more = {0: first or {}}
         self._runs = [
             client.launch(ref, prompt=prompt, endings=own, **options | more.get(n, {}))

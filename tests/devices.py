@@ -11,6 +11,7 @@ from tartlet_backend.checkpoint.weights import Weights
 from tartlet_backend.executor.kv_store import TensorStore
 from tartlet_backend.executor.model_executor import ModelExecutor
 from tartlet_backend.executor.variants import VariantStore
+from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
@@ -37,6 +38,7 @@ def start(
     swap=100,
     readouts=16,
     adapters=None,
+    array_bytes=1 << 20,
 ):
     folder = ModelFolder(path)
     if kernels in ("triton", "cuda-graphs"):
@@ -60,4 +62,6 @@ def start(
     scheduler = Scheduler(
         Pool(store, pages, swap, 100), Budget(step_tokens, readouts), folder.config.window
     )
-    return Driver(CheckedEngine(scheduler, executor, None, None, overlap))
+    sizes = ModelSizes(folder.config.vocab_rows, folder.config.hidden, folder.config.layers)
+    for_hooks = {"sizes": sizes, "array_bytes": array_bytes}
+    return Driver(CheckedEngine(scheduler, executor, None, None, overlap, **for_hooks))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import dis
+import functools
 import inspect
 import itertools
 import re
@@ -21,7 +22,10 @@ from tartlet.daemon.api.app import create_app
 from tartlet.daemon.auth.keyring import Keyring
 from tartlet.daemon.core import Daemon
 from tartlet.native_host import wit
+from tartlet.testing._hooks import Trial, try_on
+from tartlet_backend.graph import graph
 from tartlet_sdk import _arguments
+from tartlet_sdk._at import At
 from tartlet_sdk._fixed import Fixed
 
 PACKAGE = Path(tartlet.__file__).parent
@@ -46,6 +50,8 @@ def of_wit():
         r"^ *((?:package|import|export) .*);", (files.WIT / "world.wit").read_text(), re.M
     ):
         yield f"wit {line}"
+    yield from (f"wit package tartlet:inferlet@{version}" for version in files.WIT_VERSIONS)
+    yield from (f"wit hooks operation {name}" for name in graph._COUNTS if name != "data")
 
 
 def of_function(name, function):
@@ -86,16 +92,23 @@ def _stored_on_self(code):
 
 def of_python():
     made = {"Client", "AsyncClient", "ScriptedModel"}
-    made |= {"Context", "Sequence", "Pass", "Sampler", "Inferlet"}
+    made |= {"Context", "Sequence", "Pass", "Sampler", "Inferlet", "Array"}
     for module in (tartlet, tartlet.testing, tartlet_sdk):
         for name in module.__all__:
             path, value = f"python {module.__name__}.{name}", getattr(module, name)
             if inspect.isroutine(value):
                 yield from of_function(path, value)
+            elif inspect.ismodule(value):
+                for member in value.__all__:
+                    found, inner = getattr(value, member), f"{path}.{member}"
+                    yield from of_function(inner, found) if callable(found) else [inner]
             else:
                 yield from of_class(
                     path, value if inspect.isclass(value) else type(value), name in made
                 )
+    yield from of_class("python at", At, made_by_users=False)
+    yield from of_function("python tartlet_sdk.Hook.try_on", functools.partial(try_on, None))
+    yield from of_class("python trial", Trial, made_by_users=False)
 
 
 def of_javascript():

@@ -14,7 +14,7 @@ if sys.orig_argv[-1] == "tartlet_backend":
     def launch(self: ModelExecutor, plan: StepPlan) -> SimpleNamespace:
         time.sleep(STEP_SECONDS)
         count = len(plan.readouts.rows)
-        details = dict.fromkeys(plan.readouts.options, Details(0.0, [], [], [0.0], {}))
+        details = dict.fromkeys(plan.readouts.options, Details(0.0, [], [], [0.0], [], {}))
         readings = Readings([(1000, 0.0, 0.0)] * count, details)
         return SimpleNamespace(read_out=lambda masks: None, finish=lambda: readings)
 

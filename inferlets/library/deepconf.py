@@ -13,7 +13,17 @@ from collections import defaultdict, deque
 from statistics import fmean, median
 from typing import Annotated, Any
 
-from tartlet_sdk import Context, InvalidArgument, Sampler
+from tartlet_sdk import Context, Hook, InvalidArgument, Sampler, xp
+
+LONGEST_PAST = 8192
+
+
+def watch(at: Any, window: int, floor: float) -> None:
+    confidence = -xp.mean(xp.top_k(at.logprobs, 20)[0])
+    at.record(confidence=confidence)
+    if window <= LONGEST_PAST:
+        earlier = at.past("confidence", window, xp.inf)
+        at.stop(xp.mean(xp.concat([earlier, [confidence]])[1:]) < floor)
 
 
 async def main(
@@ -38,15 +48,18 @@ async def main(
 
     async def trace(number: int, threshold: float) -> dict[str, Any]:
         sampler = Sampler(temperature, seed=None if seed is None else seed + number)
+        # A little below the threshold, so that rounding in the step never decides.
+        hook = Hook.logits(watch, window=window, floor=threshold * (1 - 1e-4))
+        with context.fork().set_hooks([hook]) as branch:
+            steps = (await branch.generate(max_tokens, sampler=sampler)).steps
         recent, lowest = deque[float](maxlen=window), math.inf
-        with context.fork() as branch:
-            stream = branch.stream(max_tokens, sampler=sampler, top=20)
-            async for step in stream:
-                recent.append(-fmean(logprob for _, logprob in step.top))
-                if len(recent) == window and (lowest := min(lowest, fmean(recent))) < threshold:
-                    break
-            reply, confidence = stream.reply, min(lowest, fmean(recent or [0]))
-        return {"text": reply.text, "tokens": reply.tokens, "confidence": confidence}
+        for count, step in enumerate(steps, 1):
+            recent.append(step.records["confidence"])
+            if len(recent) == window and (lowest := min(lowest, fmean(recent))) < threshold:
+                steps = steps[:count]
+                break
+        text, tokens = "".join(step.text for step in steps), [step.token for step in steps]
+        return {"text": text, "tokens": tokens, "confidence": min(lowest, fmean(recent or [0]))}
 
     traces = await asyncio.gather(*(trace(number, 0) for number in range(warmup)))
     threshold = median(each["confidence"] for each in traces)

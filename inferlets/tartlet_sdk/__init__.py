@@ -1,5 +1,6 @@
-"""What an inferlet imports. The names below are public; the submodules are private."""
+"""What an inferlet imports. The names below are public; all other submodules are private."""
 
+from tartlet_sdk import xp
 from tartlet_sdk._children import Child, Inferlet, spawn
 from tartlet_sdk._context import Context
 from tartlet_sdk._errors import (
@@ -20,6 +21,7 @@ from tartlet_sdk._errors import (
 )
 from tartlet_sdk._fetch import Response, fetch
 from tartlet_sdk._grammar import Grammar
+from tartlet_sdk._hook import Hook
 from tartlet_sdk._messages import emit, receive
 from tartlet_sdk._model import Model, Tokenizer
 from tartlet_sdk._pass import Pass, Result
@@ -30,8 +32,10 @@ from tartlet_sdk._sequence import Page, Sequence
 from tartlet_sdk._store import store
 from tartlet_sdk._stream import Stream
 from tartlet_sdk._topics import Subscription, publish, subscribe
+from tartlet_sdk._values import Array
 
 __all__ = [
+    "Array",
     "BackendLost",
     "Busy",
     "Cancelled",
@@ -43,6 +47,7 @@ __all__ = [
     "Denied",
     "Distribution",
     "Grammar",
+    "Hook",
     "Inferlet",
     "InvalidArgument",
     "LimitExceeded",
@@ -72,6 +77,7 @@ __all__ = [
     "spawn",
     "store",
     "subscribe",
+    "xp",
 ]
 
 for _name in __all__:  # So that tracebacks and help() show the public name.

@@ -12,12 +12,13 @@ from tartlet_sdk._chat import Chat, Message, check_embeddings_survive
 from tartlet_sdk._errors import InvalidArgument
 from tartlet_sdk._fixed import Fixed
 from tartlet_sdk._grammar import Grammar
+from tartlet_sdk._hook import Hook
 from tartlet_sdk._model import Model
 from tartlet_sdk._pass import Pass, Result
 from tartlet_sdk._removed import Removed
 from tartlet_sdk._reply import Reply, Step
 from tartlet_sdk._sampler import Sampler
-from tartlet_sdk._sequence import Page, Sequence, steering_key
+from tartlet_sdk._sequence import NoHooks, Page, Sequence, steering_key
 from tartlet_sdk._stream import Stop, Stream
 
 _NO_TURN = nullcontext()
@@ -29,6 +30,7 @@ class Context:
     template = Fixed(Mapping)
     adapter = Fixed(str, NoneType)
     steering = Fixed(Mapping, list, tuple, NoneType, key=steering_key)
+    hooks = NoHooks()
 
     def __init__(
         self,
@@ -39,11 +41,12 @@ class Context:
         prefix_cache: bool = True,
         adapter: str | None = None,
         steering: Mapping[int, Iterable[float]] | None = None,
+        hooks: Iterable[Hook] | None = None,
     ) -> None:
         """`priority` is by default the run's. Without `prefix_cache`, it leaves that alone.
 
         `adapter` names a served LoRA adapter. `steering` has, by layer, a vector to add to the
-        residual stream at that layer's output.
+        residual stream at that layer's output. `hooks` run in their order.
         """
         _check.instance(template or {}, Mapping, "template")
         variables = copy.deepcopy(dict(template)) if template else {}
@@ -54,6 +57,7 @@ class Context:
                 prefix_cache=prefix_cache,
                 adapter=adapter,
                 steering=steering,
+                hooks=hooks,
             ),
             Chat(),
             Removed(),
@@ -181,6 +185,15 @@ class Context:
         self._constrained = grammar is not None
         return self
 
+    def set_hooks(self, hooks: Iterable[Hook]) -> Self:
+        """Replaces its hooks. A `truncate` to before this call undoes it.
+
+        Residual hooks belong to the tokens appended from now on, and logits hooks apply from the
+        next readout.
+        """
+        self._sequence.set_hooks(hooks)
+        return self
+
     def hide(self, start: int, stop: int) -> Self:
         """Later tokens don't see that range. Indices stay, and pages hidden whole go back."""
         self._sequence.hide(start, stop)
@@ -214,7 +227,7 @@ class Context:
     async def prefill(self) -> Self:
         """Computes now what would otherwise wait until it is needed."""
         sequence = self._sequence
-        await Pass(sequence.fork() if sequence._work else sequence).run()
+        await Pass(sequence.fork() if sequence._work else sequence)._only_compute()
         return self
 
     async def generate(
@@ -289,9 +302,11 @@ class Context:
         entropy: bool = False,
         targets: Iterable[Iterable[int]] | None = None,
         logits: bool = False,
-        hidden: int | None = None,
+        hidden: int | Iterable[int] | None = None,
         attention: bool = False,
         distribution: bool = False,
+        arrays: bool = False,
+        attention_layers: Iterable[int] | None = None,
     ) -> Result:
         """One `Pass`. Its tokens are appended, and the result's `keep` can take some back.
 
@@ -309,6 +324,8 @@ class Context:
                 hidden=hidden,
                 attention=attention,
                 distribution=distribution,
+                arrays=arrays,
+                attention_layers=attention_layers,
             )
             found = await work.run(
                 tokens,
@@ -353,17 +370,21 @@ class Context:
         ):
             before = sequence._tokens[-4:]
             last = len(sequence) - 1
-            readouts = await Pass(sequence, top=top, entropy=entropy).run(
+            work = Pass(sequence, top=top, entropy=entropy)
+            readouts = await work.run(
                 ids if keep else ids[:-1],
                 readouts=range(last, last + len(ids)),
                 targets=[[token] for token in ids],
             )
+            hooked = work._hooked_target_logprobs() if ids else []
         steps = []
         texts = self.model.tokenizer._pieces(before, ids) if ids else []
-        for token, text, readout in zip(ids, texts, readouts, strict=True):
+        for number, (token, text, readout) in enumerate(zip(ids, texts, readouts, strict=True)):
             assert readout.target_logprobs
             logprob = readout.target_logprobs[0]
-            steps.append(Step(token, text, logprob, logprob, readout.top or [], readout.entropy))
+            sampled = hooked[number] if hooked else logprob
+            details = readout.top or [], readout.entropy, readout.records
+            steps.append(Step(token, text, logprob, sampled, *details))
         return steps
 
     @property
@@ -415,13 +436,12 @@ class Context:
         sequence._check_open()
         whole, new, after = before.advance(self.model, self._whole(), self._template, messages)
         keep = removed.kept_length(whole)
-        old = sequence._tokens[keep:]
-        check_embeddings_survive(self.model, keep, old, new)
-        sequence.truncate(keep)
+        check_embeddings_survive(self.model, keep, sequence._tokens[keep:], new)
+        put_back = sequence._rewrite_from(keep)
         try:
             sequence.append(new + ids)
         except BaseException:
-            sequence.append(old)
+            put_back()
             raise
         self._chat = after
         self._removed = removed.before(whole)
@@ -430,7 +450,7 @@ class Context:
         def undo() -> None:
             untouched = self._chat is after and len(sequence) == length
             if untouched and sequence._handle is not None and not sequence._work:
-                sequence.truncate(keep).append(old)
+                put_back()
                 self._chat = before
                 self._removed = removed
 

@@ -17,6 +17,9 @@ class Fixed:
         self._types = types
         self._key = key
 
+    def _is_option(self, value: Any) -> bool:
+        return isinstance(value, self._types)
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner.__name__
         self._name = name
@@ -28,7 +31,7 @@ class Fixed:
 
     def __set__(self, instance: Any, value: Any) -> None:
         is_made = hasattr(instance, "_made_with")  # A subclass may set it before `__init__`.
-        is_option = is_made and isinstance(value, self._types)
+        is_option = is_made and self._is_option(value)
         if is_option and not self._is_in_effect(value, instance._made_with):
             raise InvalidArgument(
                 f"assigning `{self._name}` would change nothing: it is chosen once, as in "

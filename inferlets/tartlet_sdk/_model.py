@@ -48,6 +48,11 @@ class Model(_wit.Immutable):
     def layers(self) -> int:
         return int(self._handle.layers())
 
+    @cached_property
+    def heads(self) -> int:
+        """The query heads of each layer."""
+        return int(self._handle.heads())
+
     @property
     def adapters(self) -> list[str]:
         """The served LoRA adapters that fit this model."""

@@ -1,18 +1,22 @@
 """One forward pass, with full control."""
 
+import binascii
+import math
 import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import InvalidArgument
 from tartlet_sdk._fixed import Fixed
+from tartlet_sdk._graphs import records_of
 from tartlet_sdk._readout import Distribution, Readout, collect, divide, fill
 from tartlet_sdk._sampler import Sampler, configure
 from tartlet_sdk._sequence import Sequence
+from tartlet_sdk._values import Array
 
 T = TypeVar("T")
 
@@ -22,6 +26,8 @@ class Pass:
 
     `hidden` is a layer's input: 0 the embeddings, and `model.layers` or -1 the final normed state.
     `attention` is what a readout's token paid to each index, averaged over heads and layers.
+    With `arrays`, those two and `logits` are `Array`s. Then `hidden` may be a list of layers, and
+    `attention_layers` gives the attention of each head of those layers.
     """
 
     sampler = Fixed(Sampler)
@@ -36,23 +42,38 @@ class Pass:
         top: int = 0,
         entropy: bool = False,
         logits: bool = False,
-        hidden: int | None = None,
+        hidden: int | Iterable[int] | None = None,
         attention: bool = False,
         distribution: bool = False,
+        arrays: bool = False,
+        attention_layers: Iterable[int] | None = None,
     ) -> None:
         _check.instance(sequence, Sequence, "sequence")
         self._sequence = sequence
         self._sampler = sampler
         self._top = top
         self._entropy = entropy
-        self._hidden = None if hidden is None else _layer(hidden, sequence.model.layers)
+        self._arrays = _check.switch(arrays, "arrays")
+        self._hidden: list[int] = []
+        self._stacks_hidden = isinstance(hidden, Iterable) and not isinstance(hidden, str)
+        if hidden is not None:
+            listed = self._listed(hidden, "hidden") if self._stacks_hidden else [hidden]
+            self._hidden = [_layer(each, sequence.model.layers + 1, "hidden") for each in listed]
+        self._attention_layers = []
+        if attention_layers is not None:
+            name = "attention_layers"
+            listed = self._listed(attention_layers, name)
+            self._attention_layers = [_layer(each, sequence.model.layers, name) for each in listed]
         self._logits = _check.switch(logits, "logits")
         self._attention = _check.switch(attention, "attention")
         self._distribution = _check.switch(distribution, "distribution")
         if self._attention and type(attention).__name__ != "bool":  # NumPy has its own.
             message = "attention=1 is taken as True, which averages all layers. It is no layer."
             warnings.warn(message, stacklevel=2)
-        self._probes = self._logits or self._attention or self._distribution or hidden is not None
+        self._attention |= bool(self._attention_layers)
+        self._probes = self._logits or self._attention or self._distribution or bool(self._hidden)
+        self._follows_hooks = True
+        self._told_of_hooks = False
         self._made_with = {"sampler": sampler, "top": top, "hidden": hidden}
         self._first = self._count = 0  # The tokens of the last run.
         self._handle = self._create()
@@ -117,6 +138,10 @@ class Pass:
         tokens = sequence._tokens
         length = len(tokens)
         held = sequence._held
+        if sequence._hooked and not self._told_of_hooks:
+            handle.set_records(self._follows_hooks)
+            handle.set_logits_hooks(self._follows_hooks)
+            self._told_of_hooks = True
         for name, values in once.items():
             getattr(handle, f"set_{name}")(values)
         ticket = _wit.call(handle.start, tokens[held:] + sent)
@@ -142,7 +167,25 @@ class Pass:
     def _next_tokens(self) -> Awaitable[list[tuple[int, float]]]:
         """A short way through `run` for `Context.next`, which a guest may call for every token."""
         self._sequence._claim()
+        self._follows_hooks = False
         return self._compute([], [], {}, self._read_top)
+
+    def _only_compute(self) -> Awaitable[None]:
+        """For a pass that asks for nothing, and wants no records either."""
+        self._sequence._claim()
+        self._follows_hooks = False
+        return self._compute([], [], {}, lambda: _wit.call(self._handle.check))
+
+    def _hooked_target_logprobs(self) -> list[float]:
+        return _wit.call(self._handle.hooked_target_logprobs) if self._sequence._hooked else []
+
+    def _listed(self, layers: Any, name: str) -> list[Any]:
+        if not self._arrays:
+            raise InvalidArgument(f"a list of layers as `{name}` needs `arrays=True`.")
+        _check.instance(layers, Iterable, name)
+        if not (listed := list(layers)):
+            raise InvalidArgument(f"{name} is empty. Name a layer, or leave it out.")
+        return listed
 
     def _read_top(self) -> list[tuple[int, float]]:
         candidates = _wit.call(self._handle.top)
@@ -168,31 +211,63 @@ class Pass:
         self._sequence._check_open()
         self._made_for = self._sequence._handle  # `compact` replaces it.
         handle = _wit.call(_wit.forward.Pass.create, self._made_for)
+        self._told_of_hooks = False
         configure(handle, self._sampler, self._top, self._entropy)
         if self._probes:
             handle.set_logits(self._logits)
             handle.set_attention(self._attention)
             handle.set_distributions(self._distribution)
-            _wit.call(handle.set_hidden, self._hidden)
+            _wit.call(handle.set_hidden_layers, self._hidden)
+        if self._arrays:
+            handle.set_arrays(True)
+            _wit.call(handle.set_attention_layers, self._attention_layers)
         return handle
 
     def _read(self, indices: list[int], targets: int) -> list[Readout]:
         handle = self._handle
-        reads = self._sampler or self._top or self._entropy or targets or self._probes
+        records = (
+            self._sequence._hooked and len(self._sequence) and self._sequence._handle.has_hooks()
+        )
+        reads = self._sampler or self._top or self._entropy or targets or self._probes or records
         count = len(indices) if reads else 0
         results = collect(handle, count, self._sampler, self._top, self._entropy, targets)
+        if records:
+            fill(results, "records", records_of(_wit.call(handle.records), count))
+        if self._distribution:
+            fill(results, "distribution", map(Distribution, _wit.call(handle.distributions)))
+        if self._probes:
+            (self._read_arrays if self._arrays else self._read_lists)(results, indices)
+        return results
+
+    def _read_lists(self, results: list[Readout], indices: list[int]) -> None:
+        handle = self._handle
+        count = len(indices)
         if self._logits:
             fill(results, "logits", divide(_wit.call(handle.logits), count))
-        if self._hidden is not None:
+        if self._hidden:
             fill(results, "hidden", divide(_wit.call(handle.hidden), count))
         if self._attention:
             weights = _wit.call(handle.attention)
             ends = accumulate(index + 1 for index in indices)
             rows = (weights[end - i - 1 : end] for i, end in zip(indices, ends, strict=True))
             fill(results, "attention", rows)
-        if self._distribution:
-            fill(results, "distribution", map(Distribution, _wit.call(handle.distributions)))
-        return results
+
+    def _read_arrays(self, results: list[Readout], indices: list[int]) -> None:
+        model = self._sequence.model
+
+        def read(kind: str, shapes: list[tuple[int, ...]]) -> None:
+            data = memoryview(binascii.a2b_base64(_wit.call(self._handle.data, kind)))
+            spans = pairwise(accumulate((4 * math.prod(shape) for shape in shapes), initial=0))
+            fill(results, kind, map(Array, (data[start:end] for start, end in spans), shapes))
+
+        if self._logits:
+            read("logits", [(model.vocab_size,)] * len(indices))
+        if self._hidden:
+            layers = (len(self._hidden),) if self._stacks_hidden else ()
+            read("hidden", [(*layers, model.hidden_size)] * len(indices))
+        if self._attention:
+            heads = (len(self._attention_layers), model.heads) if self._attention_layers else ()
+            read("attention", [(*heads, index + 1) for index in indices])
 
 
 class Result(list[Readout]):
@@ -207,12 +282,14 @@ class Result(list[Readout]):
         self._source.keep(indices)
 
 
-def _layer(hidden: int, layers: int) -> int:
-    if not _check.is_integer(hidden) or hidden >= 0:
-        return _check.whole(hidden, "hidden")
-    if hidden < -layers - 1:
-        raise InvalidArgument(f"hidden is {hidden:,}, but the first state is number {-layers - 1}.")
-    return int(hidden) + layers + 1
+def _layer(number: Any, count: int, name: str) -> int:
+    """One of so many, counted from the start."""
+    if not _check.is_integer(number) or number >= 0:
+        return _check.whole(number, name)
+    if number < -count:
+        first = "state" if name == "hidden" else "layer"
+        raise InvalidArgument(f"{name} is {number:,}, but the first {first} is number {-count}.")
+    return int(number) + count
 
 
 def _flatten(rows: list[list[Any]], height: int, width: int, name: str) -> list[Any]:

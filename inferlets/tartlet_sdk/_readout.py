@@ -1,7 +1,7 @@
 """What a pass finds, and distributions that stay in the backend."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tartlet_sdk import _check, _loop, _wit
@@ -18,10 +18,11 @@ class Readout:
     top: list[tuple[int, float]] | None = None
     entropy: float | None = None
     target_logprobs: list[float] | None = None
-    logits: list[float] | None = None
-    hidden: list[float] | None = None
-    attention: list[float] | None = None
+    logits: Any = None  # These three are lists of floats, or with `arrays` each an Array.
+    hidden: Any = None
+    attention: Any = None
     distribution: "Distribution | None" = None
+    records: dict[str, Any] = field(default_factory=dict)  # Of hooks.
 
 
 class Distribution(_wit.Immutable):
@@ -88,9 +89,9 @@ def collect(
     return results
 
 
-def fill(results: list[Readout], field: str, values: Iterable[Any]) -> None:
+def fill(results: list[Readout], name: str, values: Iterable[Any]) -> None:
     for result, value in zip(results, values, strict=True):
-        setattr(result, field, value)
+        setattr(result, name, value)
 
 
 def divide(values: list[Any], count: int) -> list[list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(slots=True)
 class Step:
-    """One token. `logprob` is the model's own; `sampled_logprob` is after the sampler's options."""
+    """One token. `logprob` is the model's own; `sampled_logprob` is after sampler and hooks."""
 
     token: int
     text: str
@@ -16,6 +16,7 @@ class Step:
     sampled_logprob: float
     top: list[tuple[int, float]] = field(default_factory=list)
     entropy: float | None = None
+    records: dict[str, Any] = field(default_factory=dict)  # Of hooks, at the token before it.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Token histories and their pages."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from types import NoneType
@@ -11,6 +11,8 @@ from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Closed, InvalidArgument
 from tartlet_sdk._fixed import Fixed
 from tartlet_sdk._grammar import Grammar
+from tartlet_sdk._graphs import graphs_of
+from tartlet_sdk._hook import Hook
 from tartlet_sdk._model import Model, resolve
 
 
@@ -41,6 +43,15 @@ def steering_key(steering: Any) -> dict[int, int]:
     return {layer: hash(tuple(vector)) for layer, vector in _vectors(steering).items()}
 
 
+class NoHooks(Fixed):
+    """Refuses `context.hooks = [...]`, which would do nothing. Other values are the user's own."""
+
+    def _is_option(self, value: Any) -> bool:
+        if isinstance(value, list | tuple) and any(isinstance(each, Hook) for each in value):
+            raise InvalidArgument("assigning `hooks` would change nothing. Call `set_hooks`.")
+        return False
+
+
 class Page(_wit.Immutable):
     """An immutable view of one page of a sequence. It keeps the page alive."""
 
@@ -69,6 +80,8 @@ class Sequence:
 
     adapter = Fixed(str, NoneType)
     steering = Fixed(Mapping, list, tuple, NoneType, key=steering_key)
+    hooks = NoHooks()
+    _hooked = False  # It may have hooks. Without, no call asks the host for their records.
 
     def __init__(
         self,
@@ -78,6 +91,7 @@ class Sequence:
         prefix_cache: bool = True,
         adapter: str | None = None,
         steering: Mapping[int, Iterable[float]] | None = None,
+        hooks: Iterable[Hook] | None = None,
     ) -> None:
         model = resolve(model)
         self._adopt(model, _wit.call(_wit.kv.Sequence.create, model._handle), [], packed=True)
@@ -89,6 +103,8 @@ class Sequence:
             _wit.call(self._handle.set_adapter, _check.text(adapter, "adapter"))
         for layer, vector in (vectors := _vectors(steering)).items():
             _wit.call(self._handle.set_steering, layer, vector)
+        if hooks is not None:
+            self._set_hooks(hooks)
         self._made_with: dict[str, Any] = {"adapter": adapter, "steering": steering_key(vectors)}
 
     @classmethod
@@ -137,6 +153,7 @@ class Sequence:
     def _around(cls, model: Model, handle: Any) -> Self:
         sequence = cls.__new__(cls)
         sequence._adopt(model, handle, handle.tokens(), packed=False)
+        sequence._hooked = handle.has_hooks()
         sequence._made_with = {}  # Only the host knows.
         return sequence
 
@@ -180,6 +197,7 @@ class Sequence:
         branch = Sequence.__new__(Sequence)
         branch._adopt(self.model, _wit.call(self._handle.fork), self._tokens.copy(), self._packed)
         branch._made_with = self._made_with
+        branch._hooked = self._hooked
         if self._held > len(self._tokens):
             branch._handle.truncate(len(self._tokens))
         return branch
@@ -205,6 +223,18 @@ class Sequence:
         self._flush()
         _wit.call(self._handle.set_grammar, grammar._handle if grammar else None)
         return self
+
+    def set_hooks(self, hooks: Iterable[Hook]) -> Self:
+        """Replaces its hooks. Residual hooks belong to the tokens appended from now on."""
+        self._set_hooks(hooks)
+        return self
+
+    def _set_hooks(self, hooks: Iterable[Hook]) -> None:
+        graphs = graphs_of(hooks, self.model)
+        self._claim()
+        self._flush()
+        _wit.call(self._handle.set_hooks, graphs)
+        self._hooked = self._hooked or bool(graphs)
 
     def hide(self, start: int, stop: int) -> Self:
         """Later tokens don't see that range. Indices stay, and pages hidden whole go back."""
@@ -300,6 +330,25 @@ class Sequence:
         if self._held < len(self._tokens):
             _wit.call(self._handle.append, self._tokens[self._held :])
             self._held = len(self._tokens)
+
+    def _rewrite_from(self, length: int) -> Callable[[], None]:
+        """Truncates, and keeps the current hooks. Returns how to put all back as it was."""
+        self._claim()
+        old = self._tokens[length:]
+        before = self.fork() if self._hooked and old else None
+        if before:
+            _wit.call(self._handle.truncate_keeping_hooks, length)
+            self._held = length
+        self._cut(length)
+
+        def undo() -> None:
+            if before:  # The old tokens may have had other hooks.
+                _wit.drop(self._handle)
+                self._adopt(self.model, before._handle, before._tokens, before._packed)
+            else:
+                self.truncate(length).append(old)
+
+        return undo
 
     def _cut(self, length: int) -> None:
         if length < self._held and self._handle is not None:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Cancelled
 from tartlet_sdk._grammar import Grammar
+from tartlet_sdk._graphs import records_of
 from tartlet_sdk._reply import Reply, Step
 from tartlet_sdk._sampler import Sampler, configure, split_top
 from tartlet_sdk._sequence import Sequence
@@ -54,7 +55,8 @@ class Stream:
         sequence._work = weakref.ref(self)
         self._before = sequence._tokens[-LOOK_BACK:]
         # A list for each field of Step. Most replies never need the objects.
-        self._columns: list[list[Any]] = [[] for _ in range(6 if entropy else 5 if top else 4)]
+        fields = 7 if sequence._hooked else 6 if entropy else 5 if top else 4
+        self._columns: list[list[Any]] = [[] for _ in range(fields)]
         self._yielded = self._cached_tokens = 0
         self._ending: tuple[str, str | int | None] | None = None
         self._awaited = self._interrupted = False
@@ -140,8 +142,10 @@ class Stream:
             new.append(
                 split_top(handle.top(), self._top) if self._top else [[] for _ in steps.texts]
             )
-        if self._entropy:
-            new.append(handle.entropies())
+        if len(self._columns) > 5:
+            new.append(handle.entropies() if self._entropy else [None] * count)
+        if len(self._columns) > 6:
+            new.append(records_of(handle.records(), count))
         if not self._columns[0]:
             self._cached_tokens = handle.cached_tokens()
         for column, values in zip(self._columns, new, strict=True):
@@ -149,10 +153,14 @@ class Stream:
         self._sequence._held += count
         if steps.finished:
             reason = handle.finish_reason()
-            stopped_by = (
-                (handle.stop_string() or self._columns[0][-1]) if reason == "stop" else None
-            )
-            self._ending = reason, stopped_by
+            self._ending = reason, self._stopped_by(handle) if reason == "stop" else None
+
+    def _stopped_by(self, handle: Any) -> str | int:
+        hook = self._sequence._hooked and handle.stop_hook()
+        cause: str | int = handle.stop_string() or (
+            f"hook:{hook}" if hook else self._columns[0][-1]
+        )
+        return cause
 
     def _yield_to_change(self) -> bool:
         if not self._awaited:

@@ -11,6 +11,7 @@ __all__ = [
     "call",
     "drop",
     "forward",
+    "hooks",
     "kv",
     "models",
     "run_state",
@@ -83,7 +84,7 @@ def run_state() -> dict[str, Any]:
 
 try:
     from componentize_py_types import Err
-    from wit_world.imports import agents, forward, kv, models, runtime, sampling, tokenize
+    from wit_world.imports import agents, forward, hooks, kv, models, runtime, sampling, tokenize
 except ImportError:
     Err = NativeErr
     # The names that are left are the interfaces.

@@ -13,6 +13,7 @@ from tartlet.errors import invalid
 _PACKAGE = Path(__file__).parent
 _INSTALLED = (_PACKAGE / "_data").is_dir()  # Otherwise this is a checkout.
 WIT = _PACKAGE / "_data/wit" if _INSTALLED else _PACKAGE.parents[1] / "wit"
+WIT_VERSIONS = ("1.0.0", "1.1.0")  # All that are served. The files are of the last.
 LIBRARY = _PACKAGE / "_data/library" if _INSTALLED else _PACKAGE.parents[1] / "inferlets/library"
 
 

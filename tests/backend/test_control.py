@@ -69,7 +69,7 @@ def test_embeddings_hidden_states_attention_and_logits(kernels, tmp_path):
     sequence, embeddings = driver.create(TOKENS), [v.numpy().tobytes() for v in vectors]
     driver.send(append={"sequence": sequence, "tokens": [EMBEDDED] * 2, "embeddings": embeddings})
     for layer in range(3):  # From the second on, the tokens are run again.
-        probes = {"logits": True, "hidden": layer, "attention": True}
+        probes = {"logits": True, "hidden": [layer], "attention": True}
         (result,) = driver.finish(driver.forward(sequence, readouts=[17, 22], probes=probes))
         for ours, theirs in [
             (result.logits, expected.logits[0, [17, 22]]),

@@ -39,7 +39,9 @@ def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
     names = {"add_and_norm", "apply_rope_and_store", "attend", "merge", "silu_and_mul", "_sample"}
     if "eager" not in case:
         names |= {"_shrink", "_expand", "_steer"}
-        assert report["mixed"] == [[1, 1]] * 4, "special rows keep the graph and the overlap"
+        whole, in_pieces = report["mixed"]
+        assert whole == [[1, 1]] * 4, "special rows keep the graph and the overlap"
+        assert in_pieces == [[4, 1]] * 4, "the inputs, two layers and the norm"
     assert report["kernels"] == "triton" and {k["name"] for k in report["served_with"]} == names
     assert [kernel for kernel in report["served_with"] if kernel["spills"] > 8] == []
     assert report["compiled_late"] == report["waits"] == []

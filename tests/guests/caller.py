@@ -5,7 +5,7 @@ import math
 import random
 
 from componentize_py_types import Err
-from wit_world.imports import agents, forward, kv, models, runtime, sampling, tokenize
+from wit_world.imports import agents, forward, hooks, kv, models, runtime, sampling, tokenize
 
 CHILD = "from tartlet_sdk import *\nasync def main():\n emit(1)\n await receive()"
 CHAT = '[{"role": "user", "content": "hi"}]'
@@ -25,6 +25,10 @@ APT = {
     "launch.start": ["{}"],
     "request.create": ["GET", "a"],
     "request.set-body": ["YQ=="],
+    "array.create": ["bool"],
+    "array.write": [""],
+    "graph.add": ["index", ""],
+    "pass.data": ["logits"],
     "emit": ["1"],
     "child.send": ["1"],
     "publish": ["a", "1"],
@@ -82,6 +86,13 @@ class Caller:
         settle(step.start([5, 6, 7]))
         keep(forward.Query.create(keep(step.distributions())[0]))
         keep(kv.Sequence.create(model))
+        keep(hooks.Array.create(model, "bool", [1])).write("AQ==")
+        for layer, source in (0, "hidden"), (None, "logits"):
+            graph = keep(hooks.Graph.create(model, "a", layer))
+            value = graph.add("abs", [graph.add(source, [], [], "").id], [], "").id
+            graph.add("record", [value], [], source)
+            graph.add("result", [value], [], "")
+        keep(sequence.fork()).set_hooks(self.held("graph")[-2:])
         keep(agents.Subscription.open("a")).receive()
         keep(keep(agents.Request.create("GET", "a")).fetch())
         keep(agents.Launch.python(CHILD))

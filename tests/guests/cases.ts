@@ -1,4 +1,7 @@
 // Many guests in one, since each build is slow. Without a case, it is the template: answer.js.
+import { Generation } from "tartlet:inferlet/forward@1.1.0";
+import * as hooks from "tartlet:inferlet/hooks@1.1.0";
+import { Sequence } from "tartlet:inferlet/kv@1.0.0";
 import { Model as HostModel } from "tartlet:inferlet/models@1.0.0";
 import * as runtime from "tartlet:inferlet/runtime@1.0.0";
 import { Context, emit, Grammar, ready, receive, Sampler, TartletError } from "tartlet-sdk";
@@ -27,6 +30,24 @@ async function kind(work: () => unknown): Promise<string> {
 
 const cases: Record<string, (prompt: string) => unknown> = {
   documented: (prompt) => documented({ prompt, n: 3 }),
+
+  async hook() {
+    const [model, list] = [HostModel.open(undefined), (...ids: number[]) => new Uint32Array(ids)];
+    const graph = hooks.Graph.create(model, "count", undefined);
+    const add = (name: string, inputs: number[] = [], sizes: number[] = [], text = "") =>
+      graph.add(name, list(...inputs), list(...sizes), text).id;
+    const next = add("add", [add("token"), graph.addInteger(2n).id]);
+    add("result", [add("log", [add("equal", [add("arange", [], [model.vocabSize()]), next])])]);
+    add("record", [next], [], "next");
+    const sequence = Sequence.create(model);
+    sequence.setHooks([graph]);
+    sequence.append(list(10));
+    const generation = Generation.create(sequence);
+    generation.setMaxTokens(2);
+    generation.setBatched(true);
+    await ready(generation.start());
+    return [[...generation.read().samples.tokens], generation.records()[0].base64];
+  },
 
   async conversation(prompt) {
     const context = new Context().append("the ").system("quick").user(prompt);

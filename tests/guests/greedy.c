@@ -56,6 +56,26 @@ bool inferlet_run(wit_string_t args, wit_string_t *result, runtime_failure_t *fa
     put_tokens(samples.tokens);
   }
 
+  if (fault == 4) {  // No fault: a hook that prefers the token after the last one.
+    hooks_graph_t graph;
+    hooks_value_t token, all, one, next, best;
+    uint32_t size = models_model_vocab_size(model);
+    wit_list_u32_t none = {0};
+    wit_string_t empty = wit_string("");
+#define IDS(...) (wit_list_u32_t){(uint32_t[]){__VA_ARGS__}, sizeof((uint32_t[]){__VA_ARGS__}) / 4}
+#define NODE(name, inputs, sizes, out) \
+  TRY(hooks_graph_add(graph, wit_string(name), inputs, sizes, empty, &out, &error))
+    TRY(hooks_graph_create(model, wit_string("count"), NULL, &graph, &error));
+    TRY(hooks_graph_add_integer(graph, -1, &one, &error));
+    NODE("token", none, none, token);
+    NODE("arange", none, IDS(size), all);
+    NODE("subtract", IDS(token.id, one.id), none, next);
+    NODE("equal", IDS(all.id, next.id), none, best);
+    NODE("log", IDS(best.id), none, best);
+    NODE("result", IDS(best.id), none, best);
+    TRY(kv_sequence_set_hooks(branch, (wit_list_hooks_graph_t){&graph, 1}, &error));
+  }
+
   forward_generation_t generation;
   TRY(forward_generation_create(branch, &generation, &error));
   forward_generation_set_max_tokens(generation, STEPS);

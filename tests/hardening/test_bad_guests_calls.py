@@ -11,7 +11,7 @@ from stack import FUZZ, TESTS, Guests
 from tartlet import TartletError
 from tartlet.native_host.wit import interfaces
 from tartlet_backend.protocol import snapshot
-from tartlet_sdk import Context
+from tartlet_sdk import Array, Context, Hook
 
 CALLER = TESTS / "guests/caller.py"
 WIT = [
@@ -26,7 +26,7 @@ generation.set-max-tokens 1, pass.set-embeddings 1, pass.set-mask 1, pass.set-po
 pass.set-readouts 1, pass.set-targets 1, sampler.set-allowed 1, sampler.set-banned 1,
 sampler.set-count-from 1, sampler.set-min-tokens 1, sampler.set-seed 1, sampler.set-temperature 1,
 sampler.set-top-k 1, sequence.set-priority 1, tokenizer.vocabulary 2, sequence.load 2,
-model.render-tokens 3, model.split-reply 1
+model.render-tokens 3, model.split-reply 1, graph.add-integer 1, graph.add-float 1
 """
 
 
@@ -91,14 +91,15 @@ def damage(data, rng):
         at = rng.randrange(rng.choice([8, size, len(data)]))
         return data[:at] + (rng.randbytes(4) + data[at + 4 :] if how == "bytes" else b"")
     metadata = header["__metadata__"]
+    names = [name for name in header if name != "__metadata__"]
     if how == "number":
-        name = rng.choice(["tokens", "positions", "visible"])
-        width = 1 if name == "visible" else 8
+        name = rng.choice([name for name in names if not name.startswith("layers")])
+        width = {"BOOL": 1, "F32": 4, "I64": 8}[header[name]["dtype"]]
         number = rng.choice([0, 2, 319, (1 << 31) - 1, (1 << 32) - 1, -1]) % (1 << 8 * width)
         at = rng.randrange(*header[name]["data_offsets"], width)
         body[at : at + width] = number.to_bytes(width, "little")
     else:
-        part = metadata if how == "metadata" else header[rng.choice(snapshot.TENSORS)]
+        part = metadata if how == "metadata" else header[rng.choice(names)]
         key = rng.choice([*part, "variant", "plain"] if how == "metadata" else [*part])
         part[key] = rng.choice(ODD)
         if rng.random() < 0.1:
@@ -121,7 +122,13 @@ def sealed(header, body):
 
 
 async def save():
-    await Context().append(range(30, 70)).hide(3, 36).save("whole")
+    def hook(at):
+        at.record(n=at.past("n", 1, 0)[0] + 1)
+        at.feed(Array([0.5] * 64))
+
+    context = Context(hooks=[Hook.logits(hook)]).append(range(30, 70)).hide(3, 36)
+    await context.generate(2, ignore_eos=True)
+    await context.set_hooks([Hook.residual(0, lambda at: at.hidden * 2)]).save("whole")
 
 
 async def load_all(names):
@@ -171,3 +178,20 @@ def test_a_forged_snapshot_cannot_ask_for_an_adapter_that_is_not_served(watched,
     metadata["fingerprint"] = json.dumps(parts)
     path.write_bytes(sealed(header, data[8 + size :]))
     assert guest(load_all, names=["whole"]) == ["invalid-argument"]
+
+
+def test_a_graph_from_a_snapshot_is_checked_like_a_new_one(watched, client, tmp_path):
+    guest, path = Guests(client, tmp_path), watched.data / "snapshots/default/whole.safetensors"
+    guest(save)
+    size = int.from_bytes((data := path.read_bytes())[:8], "little")
+    metadata = (header := json.loads(data[8 : 8 + size]))["__metadata__"]
+    hooks = json.loads(metadata["hooks"])
+    hooks["graphs"][0]["nodes"].append(["arange", [], [1 << 30], ""])
+    metadata["hooks"] = json.dumps(hooks)
+    path.write_bytes(sealed(header, data[8 + size :]))
+
+    async def main():
+        await Context.load("whole")
+
+    with pytest.raises(TartletError, match=r"is damaged: its hooks are refused.* elements"):
+        guest(main)

@@ -15,7 +15,7 @@ import tartlet
 from inside import refused
 from stack import ROOT, Guests, assert_nothing_in_use, pages, serve, wait_until
 from tartlet import TartletError
-from tartlet_sdk import Context, Grammar, Sampler, emit, receive
+from tartlet_sdk import Array, Context, Grammar, Hook, Sampler, emit, receive
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +75,16 @@ async def everything_plain():
         await go.wait()
         return [(await c.user("so").generate(8)).tokens for c in (context, loaded)]
 
+    def drifting(at):
+        drift = at.past("drift", 3, 0.0)[0] + at.recent(2)[0] % 3
+        at.record(drift=drift)
+        return at.logits + at.uniform(310) * (drift % 5)
+
+    def shift(at):
+        return at.hidden + Array([0.5] * 64)
+
+    hooked = Context().append([5, 6]).set_hooks([Hook.residual(0, shift), Hook.logits(drifting)])
+    await hooked.generate(3, sampler=Sampler(seed=1), ignore_eos=True)
     go, drawn = asyncio.Event(), Sampler(0.9, seed=3, presence_penalty=0.5, min_tokens=300)
     root, grammar = Context().append([5, 6, 7]), Grammar.regex("(ab|c){150}d")
     tasks = asyncio.gather(
@@ -82,6 +92,7 @@ async def everything_plain():
         paused(root.fork(), sampler=drawn),
         paused(root.fork(), grammar=grammar),
         paused(root.fork().constrain(Grammar.regex("[a-f]{999}"))),
+        paused(hooked, sampler=drawn),
         picked(root.fork()),
         chat(Context()),
     )
@@ -97,8 +108,17 @@ async def built_by_hand():
     hidden, (page, *_) = context.fork().hide(20, 30), context.pages()
     (readout,) = await context.fork().forward([1], distribution=True)
     before = await context.fork().truncate(20).next(top=1)
+    feeding = [Hook.logits(lambda at: at.feed(at.embedding))]
+    await (fed := context.fork().set_hooks(feeding)).generate(2, ignore_eos=True)
+    unread = (running := context.fork().set_hooks(feeding)).stream(400, ignore_eos=True)
+    await context.fork().generate(3)
     emit("waiting")
     await receive()
+    with refused("backend-lost", "built by hand"):
+        await fed.generate(1)
+    with refused("backend-lost", "has fed"):
+        await anext(unread)
+    assert (await running.generate(2)).tokens == (await fed.truncate(40).generate(2)).tokens
     with refused("backend-lost", "built by hand"):
         await hidden.generate(1)
     with refused("backend-lost"):

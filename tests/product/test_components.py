@@ -61,6 +61,11 @@ def test_a_c_guest_decodes_as_transformers_does(client, greedy, llama):
     assert "Greedy decoding in C." in cli("run", "--server", client.url, greedy, "--help").stdout
 
 
+def test_a_c_guest_builds_a_hook(client, greedy, llama):
+    last = reference.tokenizer(llama).encode("the quick dog")[-1]
+    assert client.run(greedy, fault=4)[8:] == list(range(last + 1, last + 9))
+
+
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [

@@ -1,5 +1,6 @@
 """The JavaScript SDK, against the Python SDK and transformers."""
 
+import base64
 import re
 import shutil
 import subprocess
@@ -50,6 +51,11 @@ def test_the_types_of_the_sdk_and_its_users_check(project):
     """cases.ts also expects an error, which types that allow anything wouldn't give."""
     done = subprocess.run([NODE_TOOLS / "tsc"], cwd=project, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_hook_is_built_through_the_wit_beside_imports_of_its_first_version(js):
+    tokens, recorded = js("hook")
+    assert tokens == [12, 14] == list(memoryview(base64.b64decode(recorded)).cast("q"))
 
 
 def test_the_example_in_the_docs_runs(js):

@@ -17,6 +17,6 @@ def test_nothing_has_become_public_unnoticed():
 
 
 def test_a_guest_that_was_compiled_for_the_first_release_runs(client, llama):
-    """It is tests/guests/greedy.c."""
+    """It is tests/guests/greedy.c, as it was then."""
     expected = reference.greedy(llama, reference.tokenizer(llama).encode("the quick dog"), 8)
     assert client.run(TESTS / "data/guest-1.wasm") == expected * 2

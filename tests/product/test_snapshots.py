@@ -16,7 +16,7 @@ from reference import SMOL
 from stack import TESTS, Guests, all_ended, cli, wait_until
 from tartlet import TartletError
 from tartlet_backend.protocol import snapshot
-from tartlet_sdk import Context, Sampler, emit
+from tartlet_sdk import Array, Context, Hook, Sampler, emit, xp
 
 
 async def save(name):
@@ -65,7 +65,7 @@ def test_a_snapshot_outlives_a_restart_and_moves_by_export_and_import(llama, tmp
     )
     with safe_open(file, "pt") as opened:
         assert opened.get_tensor("tokens").tolist() == expected[0]
-        assert opened.get_tensor("keys").shape == (2, len(expected[0]) - 37, 2, 16)
+        assert opened.get_tensor("layers.1.keys").shape == (len(expected[0]) - 37, 2, 16)
 
     assert snapshots("import", file, "--name", "moved", data="b").stdout == "moved\n"
     file.write_bytes(file.read_bytes()[:-1])
@@ -87,12 +87,37 @@ async def draw_after(name):
     )
 
 
-def test_a_snapshot_of_format_1_opens(tmp_path):
+async def with_hooks(name, saves=False):
+    """What the sample of format 2 was made with."""
+
+    def shift(at):
+        return at.hidden + Array([0.5] * len(at.hidden))
+
+    def count(at):
+        at.record(count=at.past("count", 1, 0)[0] + 1)
+        at.feed(at.embedding / 2)
+        return at.logits + xp.where(at.index > 0, 0, -xp.inf)
+
+    if saves:
+        context = Context().append([5, 6]).set_hooks([Hook.residual(0, shift), Hook.logits(count)])
+        await context.generate(3, ignore_eos=True)
+        await context.save(name)
+    else:
+        context = await Context.load(name)
+    steps = [(await context.fork().truncate(n).generate(1)).steps[0] for n in (5, 3, 1)]
+    return [[step.token, round(step.logprob, 3), step.records.get("count")] for step in steps]
+
+
+def test_snapshots_of_formats_1_and_2_open(tmp_path):
     sample = TESTS / "data/snapshot-1"
     (folder := tmp_path / "data/snapshots/default").mkdir(parents=True)
     for name in ("sample", "compacted"):  # The second has lost 20 tokens to `compact`.
         shutil.copy(sample / f"{name}.safetensors", folder)
+    shutil.copy(TESTS / "data/snapshot-2/hooks.safetensors", folder)
     with tartlet.local(sample / "model", dtype="float32", data_dir=tmp_path / "data") as client:
+        expected = json.loads((TESTS / "data/snapshot-2/expected.json").read_text())
+        found = Guests(client, tmp_path)(with_hooks, name="hooks")
+        assert found == [pytest.approx(step, abs=2e-3) for step in expected]
         assert same(
             Guests(client, tmp_path)(load, name="sample"),
             json.loads((sample / "expected.json").read_text()),

@@ -11,10 +11,12 @@ import sys
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import triton
 
 from driver import Driver
+from hooking import set_hooks
 from stand_in import work
 from stand_in.cuda import StandInCuda
 from stand_in.driver import StandInDriver
@@ -26,6 +28,7 @@ from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.families import parse_config
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_sdk import Hook
 
 # The shared memory of a block, the processors and the GiB of a T4, an A100, an RTX 3090, an H100.
 GPUS = {75: (65536, 40, 15), 80: (166912, 108, 40), 86: (101376, 82, 24), 90: (232448, 132, 80)}
@@ -56,12 +59,15 @@ def adapter_of_all_projections(decoder, path, rank=16):
     return Adapter(deltas, "digest")
 
 
-def mixed_steps(driver, info, cuda):
+def mixed_steps(driver, info, cuda, pauses):
     """For plain streams beside one of each special kind: replays of layers, and steps in flight."""
     vector = bytes(4 * info.hidden_size)
     sequences = [driver.create() for _ in range(8)]
     driver.send(configure={"sequence": sequences[0], "variant": {"adapter": "a"}})
     driver.send(configure={"sequence": sequences[1], "variant": {"steering": {1: vector}}})
+    set_hooks(driver, sequences[4], [Hook.logits(lambda at: at.logits * 2)])
+    if pauses:
+        set_hooks(driver, sequences[5], work.hooks(np.ones(info.hidden_size), 1))
     for sequence in sequences:
         driver.append(sequence, [5, 6])
     asked = [{}, {}, {"sampler": work.SAMPLERS[2]}, {"top": 20}, {}, {}, {}, {}]
@@ -104,7 +110,7 @@ def serve(architecture, model, dtype, eager=False):
             prompts = ([100 + stream] * length for stream in range(streams))
             requests = [driver.generate(driver.create(p), 3, work.SAMPLERS[1]) for p in prompts]
             assert all(len(result.tokens) == 3 for result in driver.finish(*requests))
-        mixed = mixed_steps(driver, info, cuda)
+        mixed = [mixed_steps(driver, info, cuda, pauses) for pauses in (False, True)]
         assert engine.scheduler.pool.epoch == 0, "a step was rolled back"
     report = {"kernels": info.kernels, "dtype": info.dtype}
     report |= {"served_with": list(gpu.launched.values()), "compiled_late": gpu.loaded[at_start:]}

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from hooking import set_hooks
 from tartlet_backend.protocol import EMBEDDED
+from tartlet_sdk import Hook, xp
 
 SAMPLERS = [
     {},
@@ -10,6 +12,25 @@ SAMPLERS = [
     {"temperature": 1.0, "top_p": 1.0, "seed": 2, "shaping": {"presence_penalty": 1.0}},
     {"shaping": {"repetition_penalty": 1.3, "banned": [5], "bias_tokens": [7], "biases": [1.0]}},
 ]
+
+
+def hooks(vector, scale):
+    """With each operation that could tempt torch to wait."""
+
+    def residual(at):
+        return at.hidden - (at.hidden @ vector) * vector / (50 * scale)
+
+    def logits(at):
+        best, tokens = xp.top_k(at.logits + at.unembed(at.layer(0)) / 9, 5)
+        counts = xp.scatter_add(len(at.logits), at.recent(4), 1) // (at.index % 3)
+        floor = xp.quantile(at.logits, 0.5, weights=xp.softmax(at.logits)) - xp.std(at.logprobs)
+        noise = at.uniform(len(at.logits)) * xp.entropy(at.logits)
+        token, _ = yield xp.where(at.logits > floor, at.logits - counts + noise, -xp.inf)
+        at.record(sum=at.past("sum", 2, 0.0)[1] + xp.cumulative_sum(best)[::-1][0] * scale)
+        at.feed(xp.softmax(best) @ at.embed(tokens), token % 2 == 0)
+        at.stop(token < 0)
+
+    return [Hook.residual(0, residual), Hook.logits(logits)]
 
 
 def everything(driver, info):
@@ -33,7 +54,7 @@ def everything(driver, info):
     driver.append(unusual, tokens[:3])
     extras = {"embeddings": [vector.tobytes()] * 2, "unseen": [b"", b"\1"]}
     driver.send(append={"sequence": unusual, "tokens": [EMBEDDED] * 2} | extras)
-    probes = {"logits": True, "hidden": 1, "attention": True, "distributions": [1, 2]}
+    probes = {"logits": True, "hidden": [1], "attention": True, "distributions": [1, 2]}
     asked = {"top": 3, "entropy": True, "targets": [4, 5], "probes": probes}
     results += driver.finish(driver.forward(unusual, readouts=[2, 4], **asked))
     driver.send(derive={"run": driver.run, "id": 3, "parts": [1, 2], "weights": [1.5, -0.5]})
@@ -41,6 +62,12 @@ def everything(driver, info):
     driver.send(derive={"run": driver.run, "id": 4, "parts": [3]} | proposal)
     query = {"run": driver.run, "distribution": 4}
     results += driver.finish(driver.forward(0, query=query, readouts=[4], sampler=SAMPLERS[1]))
+
+    hooked = [fork(), fork()]
+    for sequence, scale in zip(hooked, (1, 2), strict=True):
+        set_hooks(driver, sequence, hooks(vector, scale), start=len(tokens))
+    plain = driver.generate(fork(), 3)
+    results += driver.finish(plain, *(driver.generate(each, 3, SAMPLERS[1]) for each in hooked))
 
     kept, compacted = fork(), fork()
     driver.send(keep={"sequence": kept, "first": 17, "indices": [18, 20]})

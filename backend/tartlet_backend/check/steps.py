@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tartlet_backend.check.driver import Driver
+from tartlet_backend.graph.graph import checked_graph
+from tartlet_backend.graph.history import to_json
+from tartlet_backend.graph.hooks import Hook, HookList
+from tartlet_backend.graph.types import ModelSizes, Node
 from tartlet_backend.loading.loader import Loaded
 from tartlet_backend.protocol import backend_pb2 as pb
 
@@ -46,6 +50,7 @@ class Scenarios:
             "decoding forks, a kernel at a time": self._eager,
             **({f"decoding with {recorded}": self._recorded} if recorded else {}),
             "decoding with overlapped steps": self._overlapped,
+            "decoding with hooks": self._hooked,
             "swapping out and in": self._swapping,
             "saving and loading a snapshot": self._snapshot,
         }
@@ -96,6 +101,20 @@ class Scenarios:
         self._engine.overlap = True
         return self._decode_forks()
 
+    def _hooked(self) -> list[Transcript]:
+        """They undo their own work, so the model's results must come through them unchanged."""
+        model = ModelSizes.of(self._info)
+        hooks = []
+        for layer, source in (0, "hidden"), (model.layers - 1, "hidden"), (None, "logits"):
+            nodes = (
+                Node(source),
+                Node("add", (0, 0)),
+                Node("subtract", (1, 0)),
+                Node("result", (2,)),
+            )
+            hooks.append(Hook("check", checked_graph(model, layer, nodes), ()))
+        return self._decode_forks(to_json([(0, HookList(hooks))]))
+
     def _swapping(self) -> list[Transcript]:
         driver = self._driver
         tokens = self._tokens(60)
@@ -116,11 +135,12 @@ class Scenarios:
         self._finish(driver.forward(loaded := driver.create(), load=file))
         return self._generate([(loaded, tokens, {})])
 
-    def _decode_forks(self) -> list[Transcript]:
+    def _decode_forks(self, hooks: str = "") -> list[Transcript]:
         driver = self._driver
         long = self._tokens(45)
         short = self._tokens(3)
         root = driver.create(long)
+        driver.send(configure={"sequence": root, "hooks": hooks})
         driver.append(branch := driver.fork(root, 37), short)
         streams = [(root, long, {}), (branch, long[:37] + short, DRAWN)]
         return self._generate([*streams, (driver.create(short), short, {})])

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from tartlet_backend.engine.checks import check_append, check_forward, check_indices, require
 from tartlet_backend.engine.device_errors import DeviceErrors
+from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
 from tartlet_backend.engine.transfers import Transfers
 from tartlet_backend.grammar.masks import Grammars, GrammarState
@@ -34,6 +35,7 @@ class EngineParts(Protocol):
     transfers: Transfers
     grammars: Grammars
     held_distributions: HeldDistributions
+    held_arrays: HeldArrays
     device_errors: DeviceErrors
     executor: Executor
 
@@ -47,6 +49,7 @@ class Connection:
         self._grammars = engine.grammars
         self._distributions = engine.executor.distributions
         self._held = engine.held_distributions
+        self._arrays = engine.held_arrays
         self._device_errors = engine.device_errors
         self.runs: dict[int, Run] = {}
         self.sequences: dict[int, tuple[Sequence, Run]] = {}
@@ -138,6 +141,7 @@ class Connection:
             self._drop(sequence)
         self._transfers.end_loans(run)
         self._held.drop(run, run.distributions)
+        run.arrays.clear()
         usage = pb.Usage(
             run=number, computed_tokens=run.computed_tokens, cached_tokens=run.cached_tokens
         )
@@ -189,6 +193,12 @@ class Connection:
             self._held.derive(run, command.id, command.parts, make)
         else:
             self._held.drop(run, [command.id])
+
+    def _put_array(self, command: pb.PutArray) -> None:
+        if "array" in command:
+            self._arrays.put(self.runs[command.run], command)
+        else:
+            self._arrays.drop(self.runs[command.run], command.id)
 
     def _query(self, command: pb.Forward) -> None:
         """Answered at once, since it needs no step."""
@@ -242,7 +252,7 @@ class Connection:
 
     def _configure(self, command: pb.Configure) -> None:
         sequence, run = self.sequences[command.sequence]
-        if "variant" in command or "grammar" in command:
+        if "variant" in command or "grammar" in command or command.hooks:
             self._idle(command.sequence)
         if command.HasField("priority"):
             sequence.priority = command.priority
@@ -252,6 +262,10 @@ class Connection:
             sequence.variant = Variant.of(command.variant)
         if command.HasField("grammar"):
             sequence.grammar_state = self._start_grammar(command.grammar, len(sequence))
+        if command.hooks:
+            with self._transfers.failing_later(sequence):
+                changes = self._arrays.read_hooks(run, command.hooks)
+                sequence.hooks = sequence.hooks.changed(changes)
 
     def _start_grammar(self, grammar: str, start: int) -> GrammarState | None:
         return GrammarState(self._grammars, grammar, start) if grammar else None

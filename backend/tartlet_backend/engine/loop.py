@@ -11,9 +11,11 @@ from typing import Any
 
 from tartlet_backend.engine.connection import Connection
 from tartlet_backend.engine.device_errors import DeviceErrors
+from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
 from tartlet_backend.engine.transfers import Archive, Transfers
 from tartlet_backend.grammar.masks import Grammars
+from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.kv.audit import audit
 from tartlet_backend.plan import Executor, Launched
 from tartlet_backend.plan.readouts import Readings
@@ -24,6 +26,7 @@ from tartlet_backend.scheduler.step import Step
 log = logging.getLogger(__name__)
 LINGER_SECONDS = (0.002, 0.020)  # The bounds of the wait for guests; between them, one step's time.
 GRACE_SECONDS = 0.25
+UNKNOWN_SIZES = ModelSizes(0, 0, 0)
 
 
 class Engine:
@@ -36,10 +39,13 @@ class Engine:
         overlap: bool,
         max_distributions: int = sys.maxsize,
         raise_if_lost: Callable[[], None] = lambda: None,
+        sizes: ModelSizes = UNKNOWN_SIZES,
+        array_bytes: int = sys.maxsize,
     ) -> None:
         """With `overlap`, a step is launched before the one in flight is finished.
 
         `raise_if_lost` is called after each failure, and raises DeviceLost if that is its cause.
+        Hooks are checked against `sizes`, and their arrays may take `array_bytes`.
         """
         self.scheduler = scheduler
         self.executor = executor
@@ -47,7 +53,10 @@ class Engine:
         self.grammars = grammars
         self.held_distributions = HeldDistributions(max_distributions)
         self.device_errors = DeviceErrors(raise_if_lost)
-        self.transfers = Transfers(scheduler, archive, self._in_background, self.device_errors)
+        self.held_arrays = HeldArrays(executor, sizes, array_bytes, self.device_errors)
+        self.transfers = Transfers(
+            scheduler, archive, self._in_background, self.device_errors, self.held_arrays
+        )
         self._stuck_since: float | None = None
         self._threads = ThreadPoolExecutor(1)  # One, so that a save never overtakes another.
         self.connections: list[Connection] = []

@@ -13,6 +13,8 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from tartlet_backend.engine.device_errors import DeviceErrors
+from tartlet_backend.engine.held_arrays import HeldArrays
+from tartlet_backend.graph.history import History, to_message
 from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.sequence import Sequence
@@ -26,7 +28,9 @@ from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.scheduler import Scheduler
 
 MAX_SHARES = 1024  # For each tenant.
-MAX_STATE_BYTES = 256 << 20  # Tokens and notes: in a tenant's shares, and on their way to a run.
+MAX_STATE_BYTES = (
+    256 << 20
+)  # Tokens, notes and arrays: in a tenant's shares, and on their way to a run.
 LOAN_SECONDS = 24 * 3600
 # Runs work in a thread. Back on the engine's, its callback gets a function that gives the outcome.
 Background = Callable[[Callable[[], Any], Callable[[Callable[[], Any]], None]], None]
@@ -43,7 +47,7 @@ class Archive(Protocol):
 class Shared(NamedTuple):
     sequence: Sequence
     state: pb.State
-    size: int  # Of the state.
+    size: int  # Of the state, and of the arrays of its hooks.
     expires_at: float
     lender: Run | None
 
@@ -61,7 +65,9 @@ class Transfers:
         archive: Archive,
         background: Background,
         device_errors: DeviceErrors,
+        arrays: HeldArrays,
     ) -> None:
+        self._arrays = arrays
         self._scheduler = scheduler
         self._pool = scheduler.pool
         self._archive = archive
@@ -84,7 +90,7 @@ class Transfers:
             for p, at in map(sequence.locate, indices)
         ]
         data = None
-        with self._failing_later(sequence):
+        with self.failing_later(sequence):
             data = self._read(map(sequence.locate, before + indices))
         # Also after a failure, since the worker's copy of the sequence has changed already.
         sequence.truncate(first)
@@ -93,7 +99,7 @@ class Transfers:
         for index, (_, _, extra) in enumerate(kept, first):
             if extra and extra.embedding:
                 sequence.set_extra(index, Extra(extra.embedding, 0))
-        with self._failing_later(sequence):
+        with self.failing_later(sequence):
             if data is not None and not self._fill(sequence, sequence.page_of(first), data):
                 raise TartletError("out-of-memory", self._scheduler.full_message())
 
@@ -115,7 +121,7 @@ class Transfers:
         return None if self._next_expiry is None else self._next_expiry - now
 
     @contextmanager
-    def _failing_later(self, sequence: Sequence) -> Iterator[None]:
+    def failing_later(self, sequence: Sequence) -> Iterator[None]:
         """For a command that has no answer: its error goes to all later work on the sequence."""
         try:
             with self._device_errors.blaming("moving the KV"):
@@ -137,6 +143,7 @@ class Transfers:
         store = self._pool.store
         locations = [sequence.as_first_computed(index) for index in order.keep]
         data = self._read(locations)
+        state.fed.update(sequence.fed_vectors(order.keep))
         before = [page.positions[at] for page, at in locations]
         shifts = [new - old for old, new in zip(before, state.positions, strict=True)]
         sequence.truncate(0)
@@ -156,8 +163,18 @@ class Transfers:
 
     def _save(self, request: Request, order: pb.Save) -> None:
         def begin() -> Callable[[], None]:
-            data = self._read(map(request.sequence.locate, request.sequence.visible_indices()))
-            return partial(self._archive.save, order, data)
+            sequence = request.sequence
+            visible = sequence.visible_indices()
+            data = self._read(map(sequence.locate, visible))
+            fed = {visible[n]: vector for n, vector in sequence.fed_vectors(visible).items()}
+            arrays = sequence.hooks.arrays()
+
+            def write() -> None:
+                order.state.fed.update(fed)
+                order.state.arrays.extend(map(to_message, arrays))
+                self._archive.save(order, data)
+
+            return write
 
         self._with_file(request, begin, lambda _: self._scheduler.finish(request))
 
@@ -189,14 +206,16 @@ class Transfers:
         self.expire()
         key = tenant, _ = request.run.tenant, order.name
         lender = None if order.seconds else request.run
+        arrays = request.sequence.hooks.arrays()
+        size = order.state.ByteSize() + sum(array.type.nbytes for array in arrays)
         if not lender:
             others = (s for k, s in self.shared.items() if k[0] == tenant and k != key)
             named = [shared for shared in others if not shared.lender]
-            _check_shares(named, request.sequence, order)
+            _check_shares(named, request.sequence, size, order.most_pages)
         self.unshare(*key)
         expires_at = time.monotonic() + (order.seconds or LOAN_SECONDS)
         sequence = request.sequence.fork(len(request.sequence))
-        self.shared[key] = Shared(sequence, order.state, order.state.ByteSize(), expires_at, lender)
+        self.shared[key] = Shared(sequence, order.state, size, expires_at, lender)
         self._next_expiry = min(self._next_expiry or expires_at, expires_at)
         self._scheduler.finish(request)
 
@@ -214,7 +233,8 @@ class Transfers:
             sequence.set_originals(source.originals.fork(len(source.originals)))
         if source.scope is None:
             sequence.scope = None
-        self._publish(request, shared.state)
+        sequence.hooks = source.hooks
+        self._publish(request, shared.state, with_arrays=True)
 
     def _read(self, locations: Iterable[tuple[Page, int]]) -> Any:
         return self._pool.store.read(
@@ -226,6 +246,9 @@ class Transfers:
         pool = self._pool
         sequence.truncate(0)
         sequence.append(state.tokens, state.positions)
+        sequence.hooks = History.of(self._arrays.read_hooks(request.run, state.hooks, state.arrays))
+        for index, vector in state.fed.items():
+            sequence.set_extra(index, Extra(vector, 0))
         for start, stop in zip(state.hidden[::2], state.hidden[1::2], strict=True):
             sequence.hide(start, stop)
         if sequence:
@@ -239,7 +262,7 @@ class Transfers:
 
         if not self._fill(sequence, 0, data):
             return self._scheduler.give_up(request)
-        self._publish(request, state)
+        self._publish(request, state, with_arrays=False)
 
     def _fill(self, sequence: Sequence, first: int, data: Any) -> bool:
         """Gives private pages, from a number on, the KV of their visible tokens."""
@@ -258,28 +281,31 @@ class Transfers:
         self._pool.store.write(data, slots)
         return True
 
-    def _publish(self, request: Request, state: pb.State) -> None:
+    def _publish(self, request: Request, state: pb.State, with_arrays: bool) -> None:
+        """`with_arrays` adds those of its hooks, for a worker that has never seen them."""
         if request.run.unreported_bytes > MAX_STATE_BYTES:
             limit = f"{MAX_STATE_BYTES >> 20} MiB of tokens and notes"
             raise TartletError("limit-exceeded", f"a run may ask for {limit} at once. Await some.")
-        request.run.unreported_bytes += state.ByteSize()
         request.sequence.variant = Variant.of(state.variant)
         request.sequence.grammar_state = None
         progress = request.report.progress
         progress.state.CopyFrom(state)
+        progress.state.fed.clear()
+        if with_arrays:
+            progress.state.arrays.extend(map(to_message, request.sequence.hooks.arrays()))
+        request.run.unreported_bytes += progress.state.ByteSize()
         progress.starts.extend(request.sequence.starts)
         progress.visible.extend(request.sequence.visible)
         self._scheduler.finish(request)
 
 
-def _check_shares(others: list[Shared], new: Sequence, order: pb.Share) -> None:
+def _check_shares(others: list[Shared], new: Sequence, size: int, most_pages: int) -> None:
     sequences = [new, *(shared.sequence for shared in others)]
-    most_pages = order.most_pages
     advice = "Unshare some, or let them expire."
     if len(sequences) > MAX_SHARES:
         raise TartletError("limit-exceeded", f"{MAX_SHARES:,} names are shared already. {advice}")
-    if order.state.ByteSize() + sum(shared.size for shared in others) > MAX_STATE_BYTES:
-        limit = f"{MAX_STATE_BYTES >> 20} MiB of tokens and notes"
+    if size + sum(shared.size for shared in others) > MAX_STATE_BYTES:
+        limit = f"{MAX_STATE_BYTES >> 20} MiB of tokens, notes and arrays"
         raise TartletError("limit-exceeded", f"a tenant's shares may have {limit}. {advice}")
     if 0 < most_pages < len(set().union(*(sequence.pages for sequence in sequences)) - {GAP}):
         limit = f"{most_pages * PAGE_SIZE:,} tokens (--guest-tokens)"

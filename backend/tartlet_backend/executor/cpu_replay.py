@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tartlet_backend.executor import inputs
 from tartlet_backend.executor.variants import VariantStore
+from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.cpu.recording import EXAMPLE_ROWS, Recorder, Replay
 from tartlet_backend.layers.forward import Forward
@@ -28,10 +29,11 @@ class CpuReplay:
     def fits(self, plan: StepPlan) -> bool:
         return plan.row_count <= ROWS
 
-    def run(self, plan: StepPlan, sampled: Tensor) -> Tensor:
+    def run(self, plan: StepPlan, sampled: Tensor, hooks: StepHooks | None) -> Tensor:
         with_variants = bool(plan.variants)
         given = self._inputs(plan, sampled, with_variants)
-        return self.recordings[with_variants].run(given, self._kernels.prepare_attention(plan))
+        prepared = self._kernels.prepare_attention(plan)
+        return self.recordings[with_variants].run(given, prepared, hooks)
 
     def sample(self, samplers: Samplers) -> None:
         """On a CPU there is no launch to save."""
@@ -48,5 +50,5 @@ class CpuReplay:
         recorder = Recorder(self._kernels, given, self._kernels.prepare_attention(example))
         residual, cos, sin, slots, *variant_slots = recorder.inputs
         variants = self._variants.by_slots(*variant_slots) if with_variants else None
-        forward = Forward(cos, sin, slots, recorder.prepared, self._cache, variants)
+        forward = Forward(cos, sin, slots, recorder.prepared, self._cache, variants, None, recorder)
         return recorder.finish(self._decoder.run_layers(residual, forward), ROWS)

@@ -3,6 +3,9 @@
 Each size of batch has three graphs: the layers, the layers with adapters and steering, and the head
 with the sampler. The layers' inputs lie in one buffer, so a step costs two uploads, two replays and
 one download.
+
+For a step that pauses for hooks or embeddings, some sizes also have the layers in *pieces*: a graph
+for the inputs, one for each layer, and one for the final norm.
 """
 
 import gc
@@ -16,6 +19,7 @@ from torch import Tensor
 
 from tartlet_backend.executor import inputs
 from tartlet_backend.executor.variants import VariantStore
+from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.gpu import Tiles, TritonKernels
 from tartlet_backend.kernels.gpu.sampler import sample
 from tartlet_backend.kv.page import SCRAP_SLOT
@@ -91,27 +95,47 @@ class Graphs:
         self._sampled = zeros(max(most, Budget.readouts), dtype=torch.int64)
         self._hidden = zeros(most, decoder.config.hidden, dtype=self._kernels.dtype)
         self._results = zeros(most, RESULT_FIELDS)
+        # What one piece leaves for the next.
+        self._residual = zeros(most, decoder.config.hidden)
+        self._update = zeros(most, decoder.config.hidden, dtype=self._kernels.product_dtype)
+        self._rope = zeros(2, most, decoder.config.head_dim)
         self.layers = {}  # By size, and by whether they have variants.
         self.heads = {}
+        self.pieces = {}  # By size.
         for size in reversed(sizes):  # Largest first: the others then fit in its memory.
             _copy(pack(PlanBuilder().build(), size), self._inputs)
             for with_variants in (True, False):
                 work = partial(self._run_layers, size, with_variants)
                 self.layers[size, with_variants] = capture(work)
             self.heads[size] = capture(partial(self._run_head, size))
+            if size == most or size.bit_count() == 1:
+                numbers = range(-1, len(decoder.blocks) + 1)
+                self.pieces[size] = [capture(partial(self._run_piece, size, n)) for n in numbers]
 
     def fits(self, plan: StepPlan) -> bool:
         small = plan.row_count <= self._sizes[-1] and len(plan.page_table) < MAX_PAGES
-        return small and plan.is_decoding and not plan.embeddings
+        return small and plan.is_decoding
 
-    def run(self, plan: StepPlan, sampled: Tensor) -> Tensor:
-        size = self._size(plan.row_count)
+    def run(self, plan: StepPlan, sampled: Tensor, hooks: StepHooks | None) -> Tensor:
+        count = plan.row_count
+        pauses = plan.embeddings or (hooks and hooks.layers)
+        size = min(n for n in self.pieces if n >= count) if pauses else self._size(count)
         if sampled is not self._sampled and plan.has_feeds:
             self._sampled[: len(sampled)] = sampled
         variant_slots = self._variants.fill_slots(plan) if plan.variants else None
         _copy(pack(plan, size, variant_slots), self._inputs)
-        self.layers[size, bool(plan.variants)]()
-        return self._hidden[: plan.row_count]
+        if not pauses:
+            self.layers[size, bool(plan.variants)]()
+            return self._hidden[:count]
+        residual = self._residual[:count]
+        update = self._update[:count]
+        for layer, piece in enumerate(self.pieces[size], -1):
+            piece()
+            if layer < 0:
+                inputs.replace_embeddings(residual, plan)
+            if hooks:
+                hooks.after_layer(layer, residual, None if layer < 0 else update)
+        return self._hidden[:count]
 
     def sample(self, samplers: Samplers) -> tuple[Tensor, Tensor]:
         _copy(samplers.view(np.int64), self._settings)
@@ -122,7 +146,31 @@ class Graphs:
         return next(size for size in self._sizes if size >= rows)
 
     def _run_layers(self, size: int, with_variants: bool) -> None:
-        rows = self._inputs[: OWN_FIELDS * size].view(OWN_FIELDS, size)
+        residual, cos, sin, _ = inputs.of_rows(self._rows(size), self._sampled, self._decoder)
+        forward = self._forward(size, cos, sin, with_variants)
+        self._hidden[:size] = self._decoder.run_layers(residual, forward)
+
+    def _run_piece(self, size: int, number: int) -> None:
+        """Always with variants, so that one set of pieces serves every step."""
+        decoder = self._decoder
+        residual = self._residual[:size]
+        update = self._update[:size]
+        cos, sin = self._rope[:, :size]
+        if number < 0:
+            residual[:], cos[:], sin[:], _ = inputs.of_rows(
+                self._rows(size), self._sampled, decoder
+            )
+        elif number < len(decoder.blocks):
+            forward = self._forward(size, cos, sin, with_variants=True)
+            update[:] = decoder.blocks[number](residual, update if number else None, forward)
+        else:
+            self._hidden[:size] = decoder.norm(residual, update)
+
+    def _rows(self, size: int) -> Tensor:
+        return self._inputs[: OWN_FIELDS * size].view(OWN_FIELDS, size)
+
+    def _forward(self, size: int, cos: Tensor, sin: Tensor, with_variants: bool) -> Forward:
+        rows = self._rows(size)
         tiles = Tiles(
             self._kernels.tile_lanes(decoding=True),
             self._inputs[OWN_FIELDS * size : FIELDS * size],
@@ -130,10 +178,8 @@ class Graphs:
             rows[WINDOW_START],
             self._inputs[FIELDS * size :],
         )
-        residual, cos, sin, slots = inputs.of_rows(rows, self._sampled, self._decoder)
         variants = self._variants.by_slots(*rows[ROW_FIELDS:]) if with_variants else None
-        forward = Forward(cos, sin, slots, tiles, self._cache, variants)
-        self._hidden[:size] = self._decoder.run_layers(residual, forward)
+        return Forward(cos, sin, rows[SLOT], tiles, self._cache, variants)
 
     def _run_head(self, size: int) -> None:
         logits = self._decoder.head(self._hidden[:size])

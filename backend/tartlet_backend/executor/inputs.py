@@ -29,10 +29,14 @@ def of_plan(plan: StepPlan, sampled: Tensor, decoder: Decoder) -> list[Tensor]:
     if not plan.has_feeds:
         sampled = sampled[:0]
     inputs = of_rows(upload(plan.rows, np.int64, device), sampled, decoder)
-    if plan.embeddings:
-        rows = upload(list(plan.embeddings), np.int64, device)
-        inputs[0][rows] = vectors(list(plan.embeddings.values()), device)
+    replace_embeddings(inputs[0], plan)
     return inputs
+
+
+def replace_embeddings(residual: Tensor, plan: StepPlan) -> None:
+    if plan.embeddings:
+        rows = upload(list(plan.embeddings), np.int64, residual.device)
+        residual[rows] = vectors(list(plan.embeddings.values()), residual.device)
 
 
 def vectors(given: list[bytes], device: torch.device) -> Tensor:

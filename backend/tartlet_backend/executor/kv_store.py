@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -74,14 +75,14 @@ class TensorStore:
         for keys in data[0]:
             keys.copy_(keys * cos + keys.roll(keys.shape[-1] // 2, -1) * sin)
 
-    def write(self, data: Tensor, slots: list[int]) -> None:
+    def write(self, data: Tensor | Sequence[Sequence[Tensor]], slots: list[int]) -> None:
         where = upload(slots, np.int64, self._device)
         blocks = where // PAGE_SIZE
         within = where % PAGE_SIZE
         for half, view in zip(data, self._kernels.by_token(self.blocks), strict=True):
-            if 2 * half.nbytes <= ON_DEVICE_BYTES:
-                half = send(half, self._device)
             for source, layer in zip(half, view, strict=True):
+                if 2 * len(view) * source.nbytes <= ON_DEVICE_BYTES:
+                    source = send(source, self._device)
                 layer[blocks, within] = source.to(self._device)
 
     def _swapped(self, slot: int) -> Tensor:

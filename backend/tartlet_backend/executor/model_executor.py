@@ -1,6 +1,7 @@
 """Runs plans on the device. It knows pages only as block numbers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,10 +11,13 @@ from torch import Tensor
 from tartlet_backend.executor import inputs
 from tartlet_backend.executor.probes import StepProbes
 from tartlet_backend.executor.variants import VariantStore
+from tartlet_backend.hooks.outcome import Outcome
+from tartlet_backend.hooks.runner import HookRunner
+from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.arrays import TorchArrays, upload
 from tartlet_backend.layers.forward import Forward
 from tartlet_backend.models.decoder import Decoder
-from tartlet_backend.plan import StepPlan
+from tartlet_backend.plan import Numbers, StepPlan
 from tartlet_backend.plan.readouts import Masks, Readings, Samplers, Sampling
 from tartlet_backend.sampling.distributions import RowDistributions
 from tartlet_backend.sampling.reader import Pending, Reader
@@ -24,7 +28,7 @@ class Replay(Protocol):
 
     def fits(self, plan: StepPlan) -> bool: ...
 
-    def run(self, plan: StepPlan, sampled: Tensor) -> Tensor:
+    def run(self, plan: StepPlan, sampled: Tensor, hooks: StepHooks | None) -> Tensor:
         """The hidden states, until the next run. `sampled` are the last step's tokens."""
 
     def sample(self, samplers: Samplers) -> tuple[Tensor, Tensor] | None:
@@ -32,18 +36,30 @@ class Replay(Protocol):
 
 
 class Launch:
-    def __init__(self, start_reading: Callable[[Masks], Pending] | None = None) -> None:
+    def __init__(
+        self,
+        start_reading: Callable[[Masks], Pending] | None = None,
+        end_hooks: Callable[[], Callable[[], Outcome]] | None = None,
+    ) -> None:
         self._start_reading = start_reading
+        self._end_hooks = end_hooks
         self._pending: Pending | None = None
+        self._outcome: Callable[[], Outcome] | None = None
 
     @torch.inference_mode()
     def read_out(self, late_masks: Masks) -> None:
         if self._start_reading:
             self._pending = self._start_reading(late_masks)
             self._start_reading = None  # It holds the logits.
+        if self._end_hooks:
+            self._outcome = self._end_hooks()
+            self._end_hooks = None
 
     def finish(self) -> Readings:
-        return self._pending.finish() if self._pending else Readings()
+        readings = self._pending.finish() if self._pending else Readings()
+        if self._outcome:
+            return Readings(readings.samples, readings.details, *self._outcome())
+        return readings
 
 
 class ModelExecutor:
@@ -59,6 +75,8 @@ class ModelExecutor:
         self._cache = list(blocks.flatten(1, 2))
         self._reader = Reader(TorchArrays(self.device), decoder.kernels.sample, vocab_size)
         self.distributions = RowDistributions(self._reader)
+        self.arrays = decoder.kernels.hook_operations()
+        self._hooks = HookRunner(self.arrays, decoder)
         self._sampled = self._upload([])  # The last step's tokens, for this one's feeds.
 
     @torch.inference_mode()
@@ -95,39 +113,47 @@ class ModelExecutor:
             return Launch()
         readouts = plan.readouts
         probes = StepProbes.of(readouts, self.decoder)
+        hooks = self._hooks.begin(plan, lambda: self._tokens(plan.rows))
+        end_hooks = partial(self._hooks.end, hooks) if hooks else None
         replay = self.replay
         if replay and not probes and replay.fits(plan) and self.variants.fit_slots(plan):
-            hidden = replay.run(plan, self._sampled)
-            only_draws = len(readouts.rows) == plan.row_count and not readouts.options
+            hidden = replay.run(plan, self._sampled, hooks)
+            asks_more = readouts.options or (hooks and hooks.readouts)
+            only_draws = len(readouts.rows) == plan.row_count and not asks_more
             if only_draws and (answer := replay.sample(readouts.samplers)):
                 self._sampled, samples = answer
                 pending = Pending(self._reader.arrays, {"samples": samples})
-                return Launch(lambda _: pending)
+                return Launch(lambda _: pending, end_hooks)
         else:
-            hidden = self._run_eagerly(plan, probes)
+            hidden = self._run_eagerly(plan, probes, hooks)
         if not len(readouts.rows):
-            return Launch()
+            return Launch(None, end_hooks)
         if len(readouts.rows) < plan.row_count:
             hidden = hidden[self._upload(readouts.rows)]
         logits = self.decoder.head(hidden)
 
         def own_tokens() -> Tensor:
-            return inputs.tokens(self._upload(plan.rows[:, readouts.rows]), self._sampled)
+            return self._tokens(plan.rows[:, readouts.rows])
 
         def start_reading(late_masks: Masks) -> Pending:
             probed = probes.found if probes else None
             self._sampled, pending = self._reader.start(
-                logits, readouts, own_tokens, late_masks, probed
+                logits, readouts, own_tokens, late_masks, probed, hooks
             )
             return pending
 
-        return Launch(start_reading)
+        return Launch(start_reading, end_hooks)
 
-    def _run_eagerly(self, plan: StepPlan, probes: StepProbes | None) -> Tensor:
+    def _tokens(self, rows: Numbers) -> Tensor:
+        return inputs.tokens(self._upload(rows), self._sampled)
+
+    def _run_eagerly(
+        self, plan: StepPlan, probes: StepProbes | None, hooks: StepHooks | None
+    ) -> Tensor:
         residual, cos, sin, slots = inputs.of_plan(plan, self._sampled, self.decoder)
         attention = self.decoder.kernels.prepare_attention(plan)
         variants = self.variants.by_rows(plan) if plan.variants else None
-        forward = Forward(cos, sin, slots, attention, self._cache, variants, probes)
+        forward = Forward(cos, sin, slots, attention, self._cache, variants, probes, hooks)
         return self.decoder.run_layers(residual, forward)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:

@@ -1,5 +1,7 @@
 """Hidden states and attention weights for readouts that ask. Such a step is not replayed."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,19 +26,18 @@ class StepProbes:
         wanted = [
             (number, int(readouts.rows[number]), probe)
             for number, options in readouts.options.items()
-            if (probe := options.probe) and (probe.hidden is not None or probe.attention)
+            if (probe := options.probe) and (probe.hidden or probe.attention)
         ]
         return StepProbes(wanted, decoder) if wanted else None
 
     def see_hidden(self, layer: int, state: Tensor) -> None:
         for number, row, probe in self._wanted:
-            if probe.hidden == layer:
-                self.found[number, "hidden"] = state[row].to(torch.float32, copy=True)
+            self._fill((number, "hidden"), probe.hidden, layer, state[row])
 
-    def see_attention(self, queries: Tensor, kv: Tensor, windowed: bool) -> None:
-        """Adds up the mean over all heads and layers."""
+    def see_attention(self, layer: int, queries: Tensor, kv: Tensor, windowed: bool) -> None:
+        """Keeps the layers that are asked for, or else adds up the mean of all their heads."""
         for number, row, probe in self._wanted:
-            if not probe.attention:
+            if not probe.attention or layer not in (probe.attention_layers or [layer]):
                 continue
             indices, slots, oldest = probe.attention
             index, slot = upload([indices, slots], np.int64, kv.device)
@@ -46,5 +47,21 @@ class StepProbes:
             scores = torch.einsum("hgd,nhd->hgn", query, keys) * keys.shape[-1] ** -0.5
             if windowed:
                 scores.masked_fill_(index < oldest, -torch.inf)
-            total = self.found.setdefault((number, "attention"), keys.new_zeros(indices[-1] + 1))
-            total.index_add_(0, index, scores.softmax(-1).mean((0, 1)) / self._layers)
+            weights = scores.softmax(-1).flatten(0, 1)
+            if probe.attention_layers:
+                by_head = keys.new_zeros(len(weights), indices[-1] + 1).index_add_(
+                    1, index, weights
+                )
+                self._fill((number, "attention"), probe.attention_layers, layer, by_head)
+            else:
+                total = self.found.setdefault(
+                    (number, "attention"), keys.new_zeros(indices[-1] + 1)
+                )
+                total.index_add_(0, index, weights.mean(0) / self._layers)
+
+    def _fill(self, key: tuple[int, str], layers: Sequence[int], layer: int, value: Tensor) -> None:
+        """For a result that has a part for each of these layers."""
+        for place in (place for place, wanted in enumerate(layers) if wanted == layer):
+            if key not in self.found:
+                self.found[key] = value.new_empty(len(layers), *value.shape, dtype=torch.float32)
+            self.found[key][place] = value

@@ -78,7 +78,6 @@ class GrammarState:
         self._compiled: Compiled | None = None
         self._matcher: LLMatcher | None = None
         self._consumed: list[int] = []
-        self._known: list[int] = []
 
     @property
     def ready(self) -> bool:
@@ -92,16 +91,11 @@ class GrammarState:
         grammar_state._consumed = self._consumed.copy()
         return grammar_state
 
-    def remember(self, tokens: list[int]) -> None:
-        """For tokens that are about to be hidden, and then come as -1."""
-        self._known = self._restore(tokens)
-
     def mask(self, tokens: list[int], spent: float = 0) -> bytes | None:
         """A bit for each token that may follow. None once an end token has closed the grammar.
 
         `spent` is what the run has used of MOST_SECONDS.
         """
-        tokens = self._restore(tokens)
         deadline = time.thread_time() + MOST_SECONDS - spent
         if not self._grammars.end_tokens.isdisjoint(tokens):
             return None
@@ -131,11 +125,6 @@ class GrammarState:
         if fault := _fault(matcher):
             raise TartletError("invalid-argument", fault)
         return mask
-
-    def _restore(self, tokens: list[int]) -> list[int]:
-        if not self._known:
-            return tokens
-        return [self._known[n] if token < 0 else token for n, token in enumerate(tokens)]
 
 
 def _fault(matcher: LLMatcher) -> str:

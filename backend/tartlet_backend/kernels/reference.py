@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.kernels import draw, padded_attention
+from tartlet_backend.kernels.hook_operations import TorchOperations
 from tartlet_backend.kernels.linear import DenseLinear, Linear, OneDnnLinear, WideningLinear
 from tartlet_backend.kernels.operation import operation
 from tartlet_backend.plan import StepPlan
@@ -119,6 +121,9 @@ class Kernels:
     def sample(self, logits: Tensor, samplers: Samplers, vocab_size: int) -> tuple[Tensor, Tensor]:
         """A `sampling.arrays.SampleKernel`."""
         return draw.sample(logits, samplers, vocab_size)
+
+    def hook_operations(self) -> Operations:
+        return TorchOperations(self.device)
 
     def _norm(self, x: Tensor) -> Tensor:
         squares: Tensor = torch.linalg.vecdot(x, x).unsqueeze_(-1)

@@ -18,7 +18,8 @@ def audit(pool: Pool) -> list[str]:
     nodes = list(pool.cache.roots.values())
     for node in nodes:
         for key, child in (node.children or {}).items():
-            if child.parent is not node or key != tuple(child.tokens) or len(key) != PAGE_SIZE:
+            has_key = key == child.key and len(key) >= PAGE_SIZE
+            if child.parent is not node or not has_key or list(key[:PAGE_SIZE]) != child.tokens:
                 problems.append("a page is in the wrong place in the prefix cache")
             references[child] += 1
             nodes.append(child)

@@ -1,6 +1,7 @@
 """The unit of sharing."""
 
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ class Page:
     traded: bool = False  # One of its holders has taken the cache's page in its place.
     # As a node of the prefix cache's tree.
     parent: "Page | None" = None
-    children: "dict[tuple[int, ...], Page] | None" = None
+    key: tuple[Hashable, ...] = ()  # Its tokens, and then any hooks that change its KV.
+    children: "dict[tuple[Hashable, ...], Page] | None" = None
 
 
 # Stands for every gap. It looks computed and resident, so no loop needs a case for it.

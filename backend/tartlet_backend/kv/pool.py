@@ -54,6 +54,14 @@ class Pool:
         self._free_block(page)
         return True
 
+    def forget_kv(self, page: Page, first: int) -> None:
+        """Its tokens from this one on count as not computed."""
+        page.computed = min(page.computed, first)
+        if page in self.cache.idle:
+            self.cache.remove(page)
+        self.epoch += 1
+        self.moves += 1
+
     def release(self, page: Page) -> None:
         page.references -= 1
         if page.references == 0:

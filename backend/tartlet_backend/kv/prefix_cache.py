@@ -29,12 +29,14 @@ class PrefixCache:
             self._scopes[root] = scope
         return self.roots[scope]
 
-    def match(self, parent: Page, page: Page) -> Page:
-        """The child of `parent` with this page's tokens. If there is none, this page becomes it."""
+    def match(self, parent: Page, page: Page, hooks: tuple[Hashable, ...] = ()) -> Page:
+        """The child of `parent` with its tokens and these hooks. If none, this page becomes it."""
         if parent.children is None:
             parent.children = {}
-        node = parent.children.setdefault(tuple(page.tokens), page)
+        key = *page.tokens, *hooks
+        node = parent.children.setdefault(key, page)
         if node.parent is None:
+            node.key = key
             node.parent = parent
             node.references += 1
         return node
@@ -60,7 +62,7 @@ class PrefixCache:
     def remove(self, page: Page) -> None:
         """Takes a page out of the tree, with all below it. Their users keep them."""
         assert page.parent and page.parent.children
-        del page.parent.children[tuple(page.tokens)]
+        del page.parent.children[page.key]
         if not page.parent.children and page.parent in self._scopes:
             del self.roots[self._scopes.pop(page.parent)]
         removed = [page]

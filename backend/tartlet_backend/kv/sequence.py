@@ -1,14 +1,17 @@
 """A token history as a list of views of pages."""
 
 import copy
-from collections.abc import Hashable, Iterable
+from array import array
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tartlet_backend.grammar.masks import GrammarState
+from tartlet_backend.graph.history import History
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.plan import Variant
+from tartlet_backend.protocol import EMBEDDED
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
 
 
@@ -50,6 +53,7 @@ class Sequence(Layout):
         self.pages: list[Page] = []
         self.variant: Variant | None = None
         self.grammar_state: GrammarState | None = None
+        self.hooks = History()
         self.awaits: list[Job] = []
         # After a renumbering: its first tokens as they were computed, at their first positions.
         # The next one rotates these keys, so that rounding errors don't add up.
@@ -60,6 +64,8 @@ class Sequence(Layout):
         self._computed_pages = 0  # At least so many leading pages are computed, in `_epoch`.
         self._epoch = pool.epoch
         self._path: list[Page] = []  # The cache's node for each of its leading pages.
+        # Its first tokens, up to the last hidden one, since a gap has none. Forks share this.
+        self._remembered = array("I")
         pool.sequences[self] = None
 
     def offset_of(self, index: int) -> int:
@@ -112,6 +118,22 @@ class Sequence(Layout):
         if self._computed_pages == len(self.pages):
             self._computed_pages -= 1
 
+    def has_kv_of(self, index: int, page: Page) -> bool:
+        """Whether its token at an index lies in this page, or was copied from there."""
+        if index >= len(self):
+            return False
+        own, at = self.locate(index)
+        while own is not page and own.source is not None and at < own.inherited:
+            own = own.source
+        return own is page
+
+    def forget_kv(self, index: int) -> None:
+        """Its tokens from an index on count as not computed."""
+        number = self.page_of(index)
+        for page, start in zip(self.pages[number:], self.starts[number:], strict=False):
+            if page is not GAP:
+                self.pool.forget_kv(page, max(0, index - start))
+
     def set_extra(self, index: int, extra: Extra) -> None:
         """For a token that has just been appended."""
         page, at = self.locate(index)
@@ -123,14 +145,24 @@ class Sequence(Layout):
         return self.pages[number], index - self.starts[number]
 
     def tokens(self, start: int, stop: int) -> list[int]:
-        """With -1 for those in a gap."""
+        """The hidden ones too."""
+        remembered = self._remembered[start:stop].tolist()
+        if (start := start + len(remembered)) >= stop:
+            return remembered
         first = self.page_of(start)
         tokens = list[int]()
         for number in range(first, self.page_of(stop - 1) + 1):
-            page = self.pages[number]
-            fill = self.fill(number)
-            tokens += [-1] * fill if page is GAP else page.tokens[:fill]
-        return tokens[start - self.starts[first] : stop - self.starts[first]]
+            tokens += self.pages[number].tokens[: self.fill(number)]
+        return remembered + tokens[start - self.starts[first] : stop - self.starts[first]]
+
+    def fed_vectors(self, indices: Iterable[int]) -> dict[int, bytes]:
+        """Of these visible tokens, counted from 0: the inputs that hooks gave in their place."""
+        return {
+            number: extra.embedding
+            for number, (page, at) in enumerate(map(self.locate, indices))
+            if page.extras and (extra := page.extras.get(at))
+            if extra.embedding and page.tokens[at] != EMBEDDED
+        }
 
     def visible_tokens(self, stop: int) -> list[int]:
         tokens = self.tokens(0, stop)
@@ -156,6 +188,9 @@ class Sequence(Layout):
     def truncate(self, length: int) -> None:
         super().truncate(length)
         del self._path[length // PAGE_SIZE :]
+        self.hooks = self.hooks.truncated(length)
+        if length < len(self._remembered):
+            self._remembered = self._remembered[:length]
         if self.originals and length < len(self.originals):
             self.originals.truncate(length)
         if self.grammar_state and length < self.grammar_state.start:
@@ -164,22 +199,26 @@ class Sequence(Layout):
     def hide(self, start: int, stop: int) -> None:
         """All its tokens must be computed, or be in the hands of a job that it awaits."""
         if start < stop:
-            if self.grammar_state:
-                self.grammar_state.remember(self.tokens(self.grammar_state.start, len(self)))
+            self._remember(stop)
             del self._path[start // PAGE_SIZE :]
             super().hide(start, stop)
 
-    def adopt(self, other: "Sequence", numbers: Iterable[int]) -> None:
+    def adopt(self, other: "Sequence", numbers: Collection[int]) -> None:
         """Appends pages of another sequence as they are. The same holds for them as for `hide`."""
+        if not self:
+            self._remembered = other._remembered if len(numbers) == len(other.pages) else array("I")
         for number in numbers:
             self.end_recomputable(len(self))
             other.pages[number].references += 1
             self.pages.append(other.pages[number])
             self.add_page(other.fill(number), other.visible[number])
+            if other.visible[number].bit_count() < other.fill(number):  # It may become a gap.
+                self._remember(len(self))
         self.awaits += [job for job in other.awaits if job not in self.awaits]
 
     def close(self) -> None:
         self.truncate(0)
+        self.hooks = History()
         self.pool.sequences.pop(self, None)
         self.set_originals(None)
 
@@ -212,11 +251,9 @@ class Sequence(Layout):
         released = []
         for number in range(len(path), end):
             own = self.pages[number]
-            path.append(
-                node := cache.match(
-                    path[-1] if path else cache.root((self.scope, self.variant)), own
-                )
-            )
+            parent = path[-1] if path else cache.root((self.scope, self.variant))
+            hooks = self.hooks.kv_key(*self.starts[number : number + 2]) if self.hooks else ()
+            path.append(node := cache.match(parent, own, hooks))
             if node is not own and own.computed < PAGE_SIZE and own.computed <= node.computed:
                 gained += PAGE_SIZE - self._have(own)
                 cache.hold(node)
@@ -226,6 +263,10 @@ class Sequence(Layout):
         for page in released:  # Only now: letting go can evict, and cut the path.
             self.pool.release(page)
         return gained
+
+    def _remember(self, stop: int) -> None:
+        if (known := len(self._remembered)) < stop:
+            self._remembered = self._remembered + array("I", self.tokens(known, stop))
 
     @staticmethod
     def _have(page: Page) -> int:

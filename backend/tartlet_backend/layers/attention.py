@@ -38,5 +38,5 @@ class Attention:
             self._qkv(x, forward), self._head_norms, forward.cos, forward.sin, forward.slots, kv
         )
         if forward.probes:
-            forward.probes.see_attention(queries, kv, self._windowed)
+            forward.probes.see_attention(self._number, queries, kv, self._windowed)
         return self._out(kernels.attend(queries, kv, forward.attention, self._windowed), forward)

@@ -21,7 +21,14 @@ class Probes(Protocol):
     def see_hidden(self, layer: int, state: Tensor) -> None:
         """The input of a layer; after the last one, the final norm's output."""
 
-    def see_attention(self, queries: Tensor, kv: Tensor, windowed: bool) -> None: ...
+    def see_attention(self, layer: int, queries: Tensor, kv: Tensor, windowed: bool) -> None: ...
+
+
+class Pauses(Protocol):
+    """Lets hooks work between the layers."""
+
+    def after_layer(self, layer: int, residual: Tensor, update: Tensor | None) -> None:
+        """The layer's output is their sum, and both may be changed. -1 is the embedding."""
 
 
 @dataclass
@@ -33,3 +40,4 @@ class Forward:
     cache: list[Tensor]  # For each layer.
     variants: Variants | None = None
     probes: Probes | None = None
+    pauses: Pauses | None = None

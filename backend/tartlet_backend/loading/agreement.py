@@ -57,6 +57,7 @@ def compare_operations(
             name = f"attend, {chunks} x {length} rows{', windowed' * windowed}"
             work[name] = partial(cases.attend, chunks, length, windowed)
     work["draw"] = cases.draw
+    work["hook operations"] = cases.hook_operations
     for name, case in work.items():
         yield Comparison(name, TOLERANCE[kernels.dtype], partial(cases.difference, case))
 
@@ -89,6 +90,26 @@ class _Cases:
             scale = weight.to(kernels.device)
             first = kernels.add_and_norm(stream, None, scale)
             return [first, kernels.add_and_norm(stream, self._give(kernels, update), scale), stream]
+
+        return outputs
+
+    def hook_operations(self) -> Outputs:
+        """Those that pass over a whole vocabulary."""
+        logits = (self._random(self._rows, max(2000, self._vocab_size)) * 3).numpy()
+
+        def outputs(kernels: Kernels) -> list[Tensor]:
+            operations = kernels.hook_operations()
+            x = operations.upload(logits)
+            tokens = operations.arange(logits.shape[1])
+            results = [
+                operations.log_softmax(x),
+                operations.entropy(x),
+                operations.std(x, 0),
+                operations.quantile(x, operations.upload(np.array([0.25], np.float32))),
+                operations.hash(tokens[:, 7:8], tokens),
+                operations.settle_logits(x, operations.logprobs(x, x[:, 0]))[0],
+            ]
+            return [operations.release(result) for result in results]
 
         return outputs
 

@@ -4,6 +4,7 @@ import math
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,18 +52,22 @@ def verify_operations(kernels: Kernels, vocab_size: int) -> None:
 
 
 def verify_replay(executor: ModelExecutor) -> None:
-    """Runs a step as it was recorded, and again a kernel at a time: without variants, and with."""
+    """Runs a step as it was recorded, and again a kernel at a time.
+
+    It does so without variants, with them, and with an embedding, for which a GPU replays pieces.
+    """
     vector = np.linspace(-1, 1, executor.decoder.config.hidden, dtype=np.float32)
     variant = Variant(min(executor.variants.slotted, default=""), ((0, vector.tobytes()),))
     tolerance = LOGPROB_TOLERANCE[executor.decoder.kernels.dtype]
-    for variants in {}, {variant: [1, 2]}:
+    for variants, embeddings in ({}, {}), ({variant: [1, 2]}, {}), ({}, {1: vector.tobytes()}):
+        step = partial(_three_rows, executor, variants, embeddings)
         samplings = [GREEDY, Sampling(temperature=1, top_p=0.9, top_k=5), GREEDY]
-        recorded = executor.run(_three_rows(executor, variants, samplings, [None] * 3))
+        recorded = executor.run(step(samplings, [None] * 3))
         tokens, logprobs, _ = zip(*recorded.samples, strict=True)
         asked: list[Options | None] = [Options(targets=[token]) for token in tokens]
         replay = executor.replay
         executor.replay = None
-        eager = executor.run(_three_rows(executor, variants, [GREEDY] * 3, asked))
+        eager = executor.run(step([GREEDY] * 3, asked))
         executor.replay = replay
 
         pairs = [(logprobs[n], eager.details[n].target_logprobs[0]) for n in range(3)]
@@ -75,12 +80,14 @@ def verify_replay(executor: ModelExecutor) -> None:
 def _three_rows(
     executor: ModelExecutor,
     variants: dict[Variant, list[int]],
+    embeddings: dict[int, bytes],
     samplings: list[Sampling],
     options: list[Options | None],
 ) -> StepPlan:
     """Each sees those before it. They lie in block 1, which is no page's."""
     plan = PlanBuilder()
     plan.variants = variants
+    plan.embeddings = embeddings
     for row in range(3):
         token = (row + 1) * executor.vocab_size // 5
         plan.add_row(token, position=row, slot=PAGE_SIZE + row, offset=row)

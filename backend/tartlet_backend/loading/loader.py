@@ -19,6 +19,7 @@ from tartlet_backend.executor.kv_store import TensorStore
 from tartlet_backend.executor.model_executor import ModelExecutor
 from tartlet_backend.executor.variants import VariantStore
 from tartlet_backend.grammar.masks import Grammars
+from tartlet_backend.graph.types import Cost, ModelSizes
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.loading import fast_path
@@ -44,9 +45,10 @@ from tartlet_backend.snapshots.spool import Spool
 
 log = logging.getLogger(__name__)
 GPU_WORKSPACE = 3 << 30  # Left free for activations, logits and graphs.
+MOST_FOR_ARRAYS = 2 << 30  # By default.
 # Each smaller figure still multiplies at nearly the device's full speed. The masks of torch's
 # attention grow with a step's tokens times their context, so it takes the small steps everywhere.
-LARGE_STEPS = Budget(4096, beside_streams=1024)
+LARGE_STEPS = Budget(4096, beside_streams=1024, hooks=Cost(2560, 1 << 28, 1 << 39))
 SMALL_STEPS = Budget(512, beside_streams=64)
 
 
@@ -105,6 +107,7 @@ def build(
         context_length=config.context_length,
         hidden_size=config.hidden,
         layers=config.layers,
+        heads=config.heads,
         page_size=PAGE_SIZE,
         device=str(device),
         dtype=dtype_name(dtype),
@@ -118,7 +121,9 @@ def build(
     variants = VariantStore(decoder, adapters)
 
     page_bytes = PAGE_SIZE * config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
-    pool_bytes, distributions = _divide_memory(device, info.vocab_size)
+    pool_bytes, distributions, array_bytes = _divide_memory(
+        device, info.vocab_size, options.array_memory
+    )
     swap_space = memory.available() if gpu else _free_disk(options.swap_dir)
     info.pool_pages = pages = _pages(options.kv_tokens, pool_bytes // page_bytes)
     info.swap_pages = _pages(options.swap_tokens, swap_space // 2 // page_bytes)
@@ -138,6 +143,8 @@ def build(
         overlap=gpu and not options.eager,
         max_distributions=distributions,
         raise_if_lost=partial(raise_if_lost, device),
+        sizes=ModelSizes.of(info),
+        array_bytes=array_bytes,
     )
     return Loaded(engine, info, executor)
 
@@ -215,15 +222,24 @@ def _pages(tokens: int | None, default: int) -> int:
     return max(1, min(default, 1 << 18)) if tokens is None else -(-tokens // PAGE_SIZE)
 
 
-def _divide_memory(device: torch.device, vocab_size: int) -> tuple[int, int]:
-    """Of what the weights leave: the bytes of the pool, and how many distributions fit beside."""
+def _divide_memory(
+    device: torch.device, vocab_size: int, array_mib: int | None
+) -> tuple[int, int, int]:
+    """Of what the weights leave: the pool's bytes, a count of distributions, and arrays' bytes."""
     distribution_bytes = 4 * vocab_size
     if device.type == "cpu":
-        free = memory.available()  # Both stay untouched until they are used.
-        return free // 4, max(2048, free // 8 // distribution_bytes)
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info()[0]
-    return max(int(0.9 * free) - GPU_WORKSPACE, free // 4), free // 12 // distribution_bytes
+        free = memory.available()  # All three stay untouched until they are used.
+    else:
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+    arrays = min(free // 16, MOST_FOR_ARRAYS) if array_mib is None else array_mib << 20
+    if arrays >= free:
+        raise ModelError(f"--array-memory is {array_mib:,} MiB, and only {free >> 20:,} are free.")
+    free -= arrays
+    if device.type == "cpu":
+        return free // 4, max(2048, free // 8 // distribution_bytes), arrays
+    pool = max(int(0.9 * free) - GPU_WORKSPACE, free // 4)
+    return pool, free // 12 // distribution_bytes, arrays
 
 
 def _free_disk(folder: str | None) -> int:

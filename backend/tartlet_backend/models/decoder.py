@@ -37,11 +37,19 @@ class Decoder:
         """The residual stream is float32 in every precision."""
         return self.embeddings.index_select(0, tokens).float()
 
+    def unembed(self, vectors: Tensor) -> Tensor:
+        """The final norm and the head, for any vectors of the residual stream."""
+        return self.head(self.norm(vectors.contiguous(), None)).float()
+
     def run_layers(self, residual: Tensor, forward: Forward) -> Tensor:
         """From embeddings, which it overwrites, to the input of the head."""
         update = None
-        for block in self.blocks:
+        if forward.pauses:
+            forward.pauses.after_layer(-1, residual, update)
+        for number, block in enumerate(self.blocks):
             update = block(residual, update, forward)
+            if forward.pauses:
+                forward.pauses.after_layer(number, residual, update)
         hidden = self.norm(residual, update)
         if forward.probes:
             forward.probes.see_hidden(len(self.blocks), hidden)

@@ -1,11 +1,13 @@
 """What the scheduler hands to an executor for one step, and what comes back. All is plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tartlet_backend.graph.types import Type
+from tartlet_backend.plan.hooks import HookedRow
 from tartlet_backend.plan.readouts import Masks, Readings, Readouts
 from tartlet_backend.protocol import backend_pb2 as pb
 
@@ -53,6 +55,8 @@ class StepPlan:
     copies: list[tuple[int, int]]  # From block, to block; done first.
     embeddings: dict[int, bytes]  # By row.
     variants: dict[Variant, list[int]]  # The rows of each.
+    hooks: list[HookedRow] = field(default_factory=list)
+    embedded: list[int] = field(default_factory=list)  # The rows that have no token.
 
     @property
     def row_count(self) -> int:
@@ -93,9 +97,20 @@ class Distributions(Protocol):
     def read(self, row: Any, readouts: Readouts) -> Readings: ...
 
 
+class ArrayStore(Protocol):
+    """Puts guests' arrays on the device. `fill` follows each write to their `data`."""
+
+    def allocate(self, data: bytearray, type: Type) -> Any: ...
+
+    def fill(self, array: Any, offset: int, data: bytes) -> None: ...
+
+
 class Executor(Protocol):
     @property
     def distributions(self) -> Distributions: ...
+
+    @property
+    def arrays(self) -> ArrayStore: ...
 
     def launch(self, plan: StepPlan) -> Launched:
         """Starts the model. Steps run on the device in the order of their launch."""

@@ -18,6 +18,7 @@ class Decoding(NamedTuple):
     page_table: Numbers
     samplers: Samplers
     options: dict[int, Options]
+    embeddings: dict[int, bytes]
     variants: dict[Variant, list[int]]
 
 
@@ -94,6 +95,7 @@ class PlanBuilder:
             readout_rows = np.concatenate([readout_rows, numbers])
             samplers = np.concatenate([samplers, decoding.samplers])
             options |= {self.readout_count + n: each for n, each in decoding.options.items()}
+            self.embeddings |= {self.row_count + n: x for n, x in decoding.embeddings.items()}
             for variant, own in decoding.variants.items():
                 variants.setdefault(variant, []).extend(self.row_count + n for n in own)
         readouts = Readouts(readout_rows, samplers, options)
@@ -105,7 +107,7 @@ class PlanBuilder:
         numbers = np.arange(len(decoding.samplers) + 1)
         readouts = Readouts(numbers[:-1], decoding.samplers, decoding.options)
         tables = decoding.rows, numbers, decoding.page_starts, decoding.page_table
-        return StepPlan(*tables, readouts, self.copies, {}, decoding.variants)
+        return StepPlan(*tables, readouts, self.copies, decoding.embeddings, decoding.variants)
 
 
 def integers(values: list[int]) -> Numbers:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tartlet_backend.plan.hooks import Effects
 from tartlet_backend.protocol import backend_pb2 as pb
 
 # One draw, as the sampling kernels read it. `index` is that of the token to be drawn, counting the
@@ -78,8 +79,9 @@ class Attended(NamedTuple):
 
 class Probe(NamedTuple):
     logits: bool
-    hidden: int | None
+    hidden: Sequence[int]
     attention: Attended | None
+    attention_layers: Sequence[int]  # Empty for the mean of all.
     distribution: bool
 
 
@@ -111,6 +113,7 @@ class Details(NamedTuple):
     top_tokens: list[int]
     top_logprobs: list[float]
     target_logprobs: list[float]
+    hooked_target_logprobs: list[float]  # Empty without logits hooks.
     probed: dict[str, Any]  # By the fields of Probe: bytes, or a distribution.
 
 
@@ -121,3 +124,5 @@ Sample = tuple[int, float, float]
 class Readings(NamedTuple):
     samples: Sequence[Sample] = ()
     details: Mapping[int, Details] = {}  # For the readouts that had options.
+    effects: Mapping[int, Effects] = {}  # For those whose hooks had any.
+    faults: Mapping[int, str] = {}  # Of residual hooks, by row.

@@ -39,6 +39,7 @@ class BackendOptions:
     prefix_cache_tokens: int | None = None
     eager: bool = False
     kernels: str = "auto"
+    array_memory: int | None = None  # In MiB.
 
 
 @dataclass(frozen=True)

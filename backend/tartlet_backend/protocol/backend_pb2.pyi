@@ -19,7 +19,7 @@ class Chunk(_message.Message):
     def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters", "swap_pages", "protocol", "threads", "kernels")
+    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters", "swap_pages", "protocol", "threads", "kernels", "heads")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class ModelInfo(_message.Message):
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     context_length: int
@@ -79,7 +80,8 @@ class ModelInfo(_message.Message):
     protocol: str
     threads: int
     kernels: str
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ...) -> None: ...
+    heads: int
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ..., heads: _Optional[int] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("check",)
@@ -154,7 +156,7 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., settled: _Optional[int] = ..., yielding: _Optional[bool] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive", "echo")
+    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive", "echo", "put_array")
     OPEN_RUN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_RUN_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +175,7 @@ class Command(_message.Message):
     KEEP_FIELD_NUMBER: _ClassVar[int]
     DERIVE_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
+    PUT_ARRAY_FIELD_NUMBER: _ClassVar[int]
     open_run: OpenRun
     close_run: int
     create: Create
@@ -191,7 +194,8 @@ class Command(_message.Message):
     keep: Keep
     derive: Derive
     echo: int
-    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., echo: _Optional[int] = ...) -> None: ...
+    put_array: PutArray
+    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., echo: _Optional[int] = ..., put_array: _Optional[_Union[PutArray, _Mapping]] = ...) -> None: ...
 
 class OpenRun(_message.Message):
     __slots__ = ("run", "priority", "tenant")
@@ -269,18 +273,57 @@ class Join(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Join.Part, _Mapping]]] = ...) -> None: ...
 
 class Configure(_message.Message):
-    __slots__ = ("sequence", "priority", "prefix_cache", "variant", "grammar")
+    __slots__ = ("sequence", "priority", "prefix_cache", "variant", "grammar", "hooks")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    HOOKS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     priority: int
     prefix_cache: bool
     variant: Variant
     grammar: str
-    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., grammar: _Optional[str] = ...) -> None: ...
+    hooks: str
+    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., grammar: _Optional[str] = ..., hooks: _Optional[str] = ...) -> None: ...
+
+class Array(_message.Message):
+    __slots__ = ("dtype", "shape", "data", "digest")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    digest: str
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class PutArray(_message.Message):
+    __slots__ = ("run", "id", "array")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ARRAY_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    id: int
+    array: Array
+    def __init__(self, run: _Optional[int] = ..., id: _Optional[int] = ..., array: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+
+class PastToken(_message.Message):
+    __slots__ = ("end", "records")
+    class RecordsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    END_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    end: int
+    records: _containers.ScalarMap[str, bytes]
+    def __init__(self, end: _Optional[int] = ..., records: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Variant(_message.Message):
     __slots__ = ("adapter", "steering")
@@ -332,7 +375,14 @@ class Unshare(_message.Message):
     def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("tokens", "positions", "hidden", "note", "variant", "recomputable", "compacted")
+    __slots__ = ("tokens", "positions", "hidden", "note", "variant", "recomputable", "compacted", "hooks", "past", "arrays", "fed")
+    class FedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
@@ -340,6 +390,10 @@ class State(_message.Message):
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTABLE_FIELD_NUMBER: _ClassVar[int]
     COMPACTED_FIELD_NUMBER: _ClassVar[int]
+    HOOKS_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    FED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     hidden: _containers.RepeatedScalarFieldContainer[int]
@@ -347,7 +401,11 @@ class State(_message.Message):
     variant: Variant
     recomputable: bool
     compacted: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., recomputable: _Optional[bool] = ..., compacted: _Optional[int] = ...) -> None: ...
+    hooks: str
+    past: _containers.RepeatedCompositeFieldContainer[PastToken]
+    arrays: _containers.RepeatedCompositeFieldContainer[Array]
+    fed: _containers.ScalarMap[int, bytes]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., recomputable: _Optional[bool] = ..., compacted: _Optional[int] = ..., hooks: _Optional[str] = ..., past: _Optional[_Iterable[_Union[PastToken, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., fed: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Compact(_message.Message):
     __slots__ = ("keep", "state")
@@ -430,16 +488,18 @@ class Shaping(_message.Message):
     def __init__(self, repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., allowed: _Optional[_Iterable[int]] = ..., banned: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., count_from: _Optional[int] = ...) -> None: ...
 
 class Probes(_message.Message):
-    __slots__ = ("logits", "hidden", "attention", "distributions")
+    __slots__ = ("logits", "hidden", "attention", "distributions", "attention_layers")
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     DISTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_LAYERS_FIELD_NUMBER: _ClassVar[int]
     logits: bool
-    hidden: int
+    hidden: _containers.RepeatedScalarFieldContainer[int]
     attention: bool
     distributions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, logits: _Optional[bool] = ..., hidden: _Optional[int] = ..., attention: _Optional[bool] = ..., distributions: _Optional[_Iterable[int]] = ...) -> None: ...
+    attention_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, logits: _Optional[bool] = ..., hidden: _Optional[_Iterable[int]] = ..., attention: _Optional[bool] = ..., distributions: _Optional[_Iterable[int]] = ..., attention_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("run", "distribution")
@@ -450,7 +510,7 @@ class Query(_message.Message):
     def __init__(self, run: _Optional[int] = ..., distribution: _Optional[int] = ...) -> None: ...
 
 class Forward(_message.Message):
-    __slots__ = ("id", "sequence", "readouts", "sampler", "top", "entropy", "targets", "generate", "compact", "save", "load", "share", "take", "probes", "grammar", "query", "compacted")
+    __slots__ = ("id", "sequence", "readouts", "sampler", "top", "entropy", "targets", "generate", "compact", "save", "load", "share", "take", "probes", "grammar", "query", "compacted", "past", "without_logits_hooks")
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     READOUTS_FIELD_NUMBER: _ClassVar[int]
@@ -468,6 +528,8 @@ class Forward(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
     COMPACTED_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_LOGITS_HOOKS_FIELD_NUMBER: _ClassVar[int]
     id: int
     sequence: int
     readouts: _containers.RepeatedScalarFieldContainer[int]
@@ -485,7 +547,9 @@ class Forward(_message.Message):
     grammar: str
     query: Query
     compacted: int
-    def __init__(self, id: _Optional[int] = ..., sequence: _Optional[int] = ..., readouts: _Optional[_Iterable[int]] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., top: _Optional[int] = ..., entropy: _Optional[bool] = ..., targets: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., compact: _Optional[_Union[Compact, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., take: _Optional[str] = ..., probes: _Optional[_Union[Probes, _Mapping]] = ..., grammar: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., compacted: _Optional[int] = ...) -> None: ...
+    past: _containers.RepeatedCompositeFieldContainer[PastToken]
+    without_logits_hooks: bool
+    def __init__(self, id: _Optional[int] = ..., sequence: _Optional[int] = ..., readouts: _Optional[_Iterable[int]] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., top: _Optional[int] = ..., entropy: _Optional[bool] = ..., targets: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., compact: _Optional[_Union[Compact, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., take: _Optional[str] = ..., probes: _Optional[_Union[Probes, _Mapping]] = ..., grammar: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., compacted: _Optional[int] = ..., past: _Optional[_Iterable[_Union[PastToken, _Mapping]]] = ..., without_logits_hooks: _Optional[bool] = ...) -> None: ...
 
 class Generate(_message.Message):
     __slots__ = ("max_tokens", "stop_tokens", "credit", "report_every", "begun")
@@ -522,7 +586,7 @@ class Results(_message.Message):
     def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ..., echoes: _Optional[_Iterable[int]] = ..., busy: _Optional[bool] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error", "state", "starts", "visible", "logits", "hidden", "attention")
+    __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error", "state", "starts", "visible", "logits", "hidden", "attention", "hooked_target_logprobs", "effects", "stopped_by")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -540,6 +604,9 @@ class Progress(_message.Message):
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    HOOKED_TARGET_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    EFFECTS_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_BY_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
@@ -557,7 +624,25 @@ class Progress(_message.Message):
     logits: _containers.RepeatedScalarFieldContainer[bytes]
     hidden: _containers.RepeatedScalarFieldContainer[bytes]
     attention: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampled_logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., entropies: _Optional[_Iterable[float]] = ..., target_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., done: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., visible: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[bytes]] = ..., hidden: _Optional[_Iterable[bytes]] = ..., attention: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    hooked_target_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    effects: _containers.RepeatedCompositeFieldContainer[Effects]
+    stopped_by: str
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampled_logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., entropies: _Optional[_Iterable[float]] = ..., target_logprobs: _Optional[_Iterable[float]] = ..., cached_tokens: _Optional[int] = ..., done: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., starts: _Optional[_Iterable[int]] = ..., visible: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[bytes]] = ..., hidden: _Optional[_Iterable[bytes]] = ..., attention: _Optional[_Iterable[bytes]] = ..., hooked_target_logprobs: _Optional[_Iterable[float]] = ..., effects: _Optional[_Iterable[_Union[Effects, _Mapping]]] = ..., stopped_by: _Optional[str] = ...) -> None: ...
+
+class Effects(_message.Message):
+    __slots__ = ("records", "fed")
+    class RecordsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    FED_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.ScalarMap[str, bytes]
+    fed: bool
+    def __init__(self, records: _Optional[_Mapping[str, bytes]] = ..., fed: _Optional[bool] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message")

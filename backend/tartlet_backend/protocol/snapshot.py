@@ -13,9 +13,9 @@ import xxhash
 from tartlet_backend.process import atomic
 from tartlet_backend.protocol import TartletError
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".safetensors"
-TENSORS = ("keys", "positions", "tokens", "values", "visible")
+TENSORS = ("positions", "tokens", "visible")  # Those that every snapshot has.
 METADATA = ("checksum", "fingerprint", "model", "note", "tartlet_snapshot")
 MAX_HEADER = 64 << 20
 MAX_LENGTH = 1 << 21  # Of any sequence, with its hidden tokens.
@@ -53,7 +53,7 @@ def read(path: Path, name: str, verify: bool = True) -> tuple[dict[str, str], di
         tensors = {key: _entry(described, body) for key, described in header.items()}
         for key in {*METADATA, *metadata}:
             metadata[key].encode()  # Each is text, and has no lone surrogate.
-        if sorted(tensors) != list(TENSORS) or len(tensors["tokens"].shape) != 1:
+        if not tensors.keys() >= set(TENSORS) or len(tensors["tokens"].shape) != 1:
             raise ValueError
         if verify and checksum(metadata, tensors) != metadata["checksum"]:
             raise damaged(name, "its checksum is wrong")

@@ -3,13 +3,14 @@
 All rows are sampled in one call. Any other work on a whole vocabulary is for the rows that ask.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from tartlet_backend.plan.readouts import Details, Masks, Options, Readings, Readouts, Shaping
+from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.sampling.arrays import (
     LOGPROB,
     NORMALISER,
@@ -21,6 +22,17 @@ from tartlet_backend.sampling.arrays import (
 from tartlet_backend.sampling.shaping import Shaper
 
 Probed = dict[tuple[int, str], Any]  # Vectors, by readout and by the field of `Probe`.
+_UNSHAPED = Shaping(pb.Shaping())
+
+
+class LogitsHooks(Protocol):
+    readouts: list[int]  # Those that have any.
+
+    def before_draw(self, scores: Any, numbers: list[int], logits: Any, normalisers: Any) -> Any:
+        """Gives new scores. Those are of these readouts, and the model's logits are of all."""
+
+    def after_draw(self, tokens: Any, logprobs: Any) -> None:
+        """These are of the same readouts."""
 
 
 class Pending:
@@ -32,8 +44,13 @@ class Pending:
         results: Mapping[str, Any],
         options: dict[int, Options] | None = None,
         probed: Probed | None = None,
+        hooked: Container[int] = (),
     ) -> None:
-        """`results` has the sampler's as "samples", and what `Reader._details` gives."""
+        """`results` has the sampler's as "samples", and what `Reader._details` gives.
+
+        `hooked` are the readouts with logits hooks.
+        """
+        self._hooked = hooked
         self._options = options or {}
         self._probed = probed or {}
         wanted: dict[Any, Any] = dict(results)
@@ -55,9 +72,9 @@ class Pending:
                 vector = results[number, kind].astype(np.float32).tobytes()
             probed.setdefault(number, {})[kind] = vector
         # Each has something only for the readouts that asked, in their order.
-        entropies, targets = (
+        entropies, targets, hooked_targets = (
             iter(results[name].tolist() if name in results else ())
-            for name in ("entropies", "targets")
+            for name in ("entropies", "targets", "hooked_targets")
         )
         tops = zip(results.get("top_tokens", ()), results.get("top_logprobs", ()), strict=True)
         details = {}
@@ -65,7 +82,9 @@ class Pending:
             top = [row[: options.top].tolist() for row in next(tops)] if options.top else [[], []]
             entropy = next(entropies) if options.entropy else 0.0
             own_targets = list(islice(targets, len(options.targets)))
-            details[number] = Details(entropy, top[0], top[1], own_targets, probed.get(number, {}))
+            hooked = list(islice(hooked_targets, len(own_targets) * (number in self._hooked)))
+            probes = probed.get(number, {})
+            details[number] = Details(entropy, top[0], top[1], own_targets, hooked, probes)
         return details
 
 
@@ -83,6 +102,7 @@ class Reader:
         own_tokens: Callable[[], Any] | None = None,
         late_masks: Masks | None = None,
         probed: Probed | None = None,
+        hooks: LogitsHooks | None = None,
     ) -> tuple[Any, Pending]:
         """Gives the sampled tokens, still on the device. Nothing here waits for it.
 
@@ -96,38 +116,55 @@ class Reader:
             for number, each in options.items()
             if each.shaping
         }
+        hooked = set(hooks.readouts if hooks else ())
+        if hooked:
+            shapings = {n: shapings.get(n, _UNSHAPED) for n in sorted(hooked | shapings.keys())}
         samplers = readouts.samplers
         if shapings:  # They are drawn below.
             samplers = samplers.copy()
             samplers["temperature"][list(shapings)] = 0
         tokens, samples = self._sample(logits, samplers, self._vocab_size)
+        results = {"samples": samples}
         if shapings:
-            self._draw_shaped(logits, readouts, shapings, own_tokens, tokens, samples)
+            scores = self._shape(logits, shapings, own_tokens)
+            if hooks and hooked:
+                unpadded = logits[:, : self._vocab_size]
+                scores = hooks.before_draw(scores, [*shapings], unpadded, samples[:, NORMALISER])
+            drawn, found = self._sample(scores, readouts.samplers[[*shapings]], self._vocab_size)
+            if hooks and hooked:
+                hooks.after_draw(drawn, found[:, SAMPLED_LOGPROB])
+                own = [options.get(n, Options()).targets if n in hooked else () for n in shapings]
+                if pairs := [(row, token) for row, each in enumerate(own) for token in each]:
+                    results["hooked_targets"] = self._targets(scores, found[:, NORMALISER], pairs)
+            rows = self.arrays.upload(list(shapings), np.int64)
+            tokens[rows] = drawn
+            samples[:, TOKEN][rows] = found[:, TOKEN]
+            samples[:, LOGPROB][rows] = logits[rows, drawn] - samples[:, NORMALISER][rows]
+            samples[:, SAMPLED_LOGPROB][rows] = found[:, SAMPLED_LOGPROB]
         probed = dict(probed or {})
-        details = self._details(logits, samples[:, NORMALISER], options, probed) if options else {}
-        return tokens, Pending(self.arrays, {"samples": samples} | details, options, probed)
+        if options:
+            results |= self._details(logits, samples[:, NORMALISER], options, probed)
+        return tokens, Pending(self.arrays, results, options, probed, hooked)
 
-    def _draw_shaped(
-        self,
-        logits: Any,
-        readouts: Readouts,
-        shapings: dict[int, Shaping],
-        own_tokens: Callable[[], Any] | None,
-        tokens: Any,
-        samples: Any,
-    ) -> None:
-        """Replaces those rows' tokens and samples."""
+    def _shape(
+        self, logits: Any, shapings: dict[int, Shaping], own_tokens: Callable[[], Any] | None
+    ) -> Any:
+        """Those readouts' logits after penalties, bias and masks."""
+        logits = logits[:, : self._vocab_size]
+        if len(shapings) == len(logits) and all(each is _UNSHAPED for each in shapings.values()):
+            return self.arrays.widen(logits)
         rows = self.arrays.upload(list(shapings), np.int64)
-        scores = self.arrays.widen(self.arrays.take(logits[:, : self._vocab_size], rows))
+        scores = self.arrays.widen(self.arrays.take(logits, rows))
         own = None
         if own_tokens and any(shaping.counts for shaping in shapings.values()):
             own = own_tokens()[rows]
         self._shaper.shape(scores, list(shapings.values()), own)
-        drawn, results = self._sample(scores, readouts.samplers[list(shapings)], self._vocab_size)
-        results[:, NORMALISER] = samples[:, NORMALISER][rows]
-        results[:, LOGPROB] = logits[rows, drawn] - results[:, NORMALISER]
-        tokens[rows] = drawn
-        samples[rows] = results
+        return scores
+
+    def _targets(self, logits: Any, normalisers: Any, pairs: list[tuple[int, int]]) -> Any:
+        """The log-probability of each pair of a row and a token."""
+        rows, targets = self.arrays.upload(pairs, np.int64).T
+        return logits[rows, targets] - normalisers[rows]
 
     def _details(
         self, logits: Any, normalisers: Any, options: dict[int, Options], probed: Probed
@@ -147,8 +184,7 @@ class Reader:
             logprobs = of_rows(logits, asking) - of_rows(normalisers, asking)[:, None]
             results["entropies"] = -(arrays.xp.exp(logprobs) * logprobs.clip(min=-1e30)).sum(-1)
         if pairs := [(number, token) for number, each in options.items() for token in each.targets]:
-            rows, targets = arrays.upload(pairs, np.int64).T
-            results["targets"] = logits[rows, targets] - normalisers[rows]
+            results["targets"] = self._targets(logits, normalisers, pairs)
         for number, each in options.items():
             if each.probe and each.probe.logits:
                 probed[number, "logits"] = arrays.widen(logits[number])

@@ -51,6 +51,7 @@ class Chosen:
     tokens: dict[int, int] = field(default_factory=dict)  # Of those without a feed.
     window_starts: dict[int, int] = field(default_factory=dict)
     options: dict[int, Options] = field(default_factory=dict)
+    embeddings: dict[int, bytes] = field(default_factory=dict)
     variants: dict[Variant, list[int]] = field(default_factory=dict)
 
 
@@ -118,7 +119,8 @@ class DecodeRows:
         page_table = np.frombuffer(bytearray().join(tables), np.int64)
         samplers = np.frombuffer(numbers[:, ROW_FIELDS:].copy(), SAMPLER)
         numbers += _NEXT_TOKEN
-        return Decoding(rows, page_starts, page_table, samplers, chosen.options, chosen.variants)
+        rare = chosen.options, chosen.embeddings, chosen.variants
+        return Decoding(rows, page_starts, page_table, samplers, *rare)
 
     def _lead_with(self, rows: list[Row]) -> None:
         order = list(dict.fromkeys([*rows, *self.rows.values()]))

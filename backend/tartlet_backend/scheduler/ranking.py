@@ -30,8 +30,12 @@ def admit(requests: list[Request], pages: int, most: int) -> Admission:
     admitted = that_have_slots(list(ranks))
     if pool_is_crowded:
         return Admission(list(ranks), that_fit(admitted, pages)[:most], crowded)
-    # Among equals, a short input need not wait for a long one.
-    admitted = sorted(admitted[:most], key=lambda request: (ranks[request], request.input.left))
+
+    def turn(request: Request) -> tuple[tuple[int, int], int, int]:
+        """Among equals, a short input need not wait for a long one, unless that was left out."""
+        return ranks[request], -request.sequence.standing.waited, request.input.left
+
+    admitted = sorted(admitted[:most], key=turn)
     return Admission(list(ranks), admitted, crowded)
 
 

@@ -10,7 +10,12 @@ class ReadoutSpec:
     def __init__(self, forward: pb.Forward) -> None:
         self.indices = forward.readouts[:]
         self.total = forward.generate.max_tokens or len(self.indices)
-        self.sampling = _sampling(forward.sampler) if forward.HasField("sampler") else None
+        sampler = forward.sampler
+        self.seed = sampler.seed if "seed" in sampler else secrets.randbits(64)
+        self.sampling = None
+        if "sampler" in forward:
+            options = sampler.temperature, sampler.top_p, sampler.min_p, sampler.top_k
+            self.sampling = Sampling.of(*options, self.seed)
         self.top = forward.top
         self.entropy = forward.entropy
         self.targets = forward.targets[:]  # Equally many for each readout.
@@ -31,11 +36,8 @@ class ReadoutSpec:
         targets = self.targets[number * each : (number + 1) * each]
         probe = None
         if probes := self.probes:
-            hidden = probes.hidden if probes.HasField("hidden") else None
-            probe = Probe(probes.logits, hidden, attended, bool(probes.distributions))
+            layers = probes.attention_layers[:]
+            probe = Probe(
+                probes.logits, probes.hidden[:], attended, layers, bool(probes.distributions)
+            )
         return Options(self.top, self.entropy, targets, shaping, probe)
-
-
-def _sampling(sampler: pb.Sampler) -> Sampling:
-    seed = sampler.seed if sampler.HasField("seed") else secrets.randbits(64)
-    return Sampling.of(sampler.temperature, sampler.top_p, sampler.min_p, sampler.top_k, seed)

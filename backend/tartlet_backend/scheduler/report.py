@@ -1,5 +1,6 @@
 """The results of a request, until they are sent to its worker."""
 
+from tartlet_backend.plan.hooks import NO_EFFECTS
 from tartlet_backend.plan.readouts import Details, Readings, Sample
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.scheduler.readout_spec import ReadoutSpec
@@ -9,9 +10,10 @@ MAX_MESSAGE = 4096
 
 
 class Report:
-    def __init__(self, forward: pb.Forward, spec: ReadoutSpec, run: Run) -> None:
+    def __init__(self, forward: pb.Forward, spec: ReadoutSpec, run: Run, has_effects: bool) -> None:
         self._spec = spec
         self._run = run
+        self.has_effects = has_effects  # Its hooks may record or feed.
         self._every = forward.generate.report_every
         self.progress = pb.Progress(id=forward.id)
         self.samples: list[Sample] = []
@@ -24,6 +26,9 @@ class Report:
             self.samples.append(readings.samples[number])
         if self._spec.wants_details:
             self._receive_details(readings.details[number])
+        if self.has_effects:
+            effects = readings.effects.get(number, NO_EFFECTS)
+            self.progress.effects.add(records=effects.records, fed=bool(effects.feed))
         self.received += 1
 
     def take(self, done: bool, failure: tuple[str, str] | None) -> pb.Progress:
@@ -55,6 +60,7 @@ class Report:
             progress.entropies.append(details.entropy)
         if spec.targets:
             progress.target_logprobs.extend(details.target_logprobs)
+            progress.hooked_target_logprobs.extend(details.hooked_target_logprobs)
         for kind, value in details.probed.items():
             if kind == "distribution" and spec.probes:
                 if (id := spec.probes.distributions[self.received]) in self._run.distributions:

@@ -8,6 +8,7 @@ from tartlet_backend.kv.sequence import Arrival, Sequence
 from tartlet_backend.plan.readouts import Attended, Options
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.scheduler.constraints import Constraints, CountSlots
+from tartlet_backend.scheduler.hooks import RequestHooks
 from tartlet_backend.scheduler.readout_spec import ReadoutSpec
 from tartlet_backend.scheduler.report import Report
 from tartlet_backend.scheduler.run import Run
@@ -56,7 +57,8 @@ class Request:
         self.input = Input(arrival or sequence.arrive())
         self.spec = ReadoutSpec(forward)
         self.constraints = Constraints(forward, run, sequence)
-        self.report = Report(forward, self.spec, run)
+        self.report = Report(forward, self.spec, run, sequence.hooks.has_effects)
+        self.hooks = RequestHooks(forward, sequence, self.spec) if sequence.hooks else None
         self.generation: Generation | None = None
         if forward.HasField("generate"):
             stop_tokens = frozenset(forward.generate.stop_tokens)
@@ -65,7 +67,9 @@ class Request:
         shapes = forward.sampler.HasField("shaping")
         self.has_grammar = self.constraints.has_grammar
         self.has_options = shapes or self.has_grammar or self.spec.wants_details
-        self.is_plain = not (self.has_options or sequence.variant)  # Its row says all about it.
+        self.is_plain = not (
+            self.has_options or sequence.variant or self.hooks
+        )  # Its row says all about it.
 
         self.launched = 0  # Its readouts in steps that were launched.
         self.credit = 0  # For a generation: how many it may launch until its guest has read some.
@@ -109,5 +113,7 @@ class Request:
         self.launched = self.report.received
         self.fully_launched = False
         self.constraints.release(counts)
+        if self.hooks:
+            self.hooks.rewind()
         if self.generation:
             self.sequence.truncate(self.generation.prompt_length + self.launched)

@@ -3,12 +3,16 @@
 import itertools
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tartlet_backend.graph.types import Cost
 from tartlet_backend.kv.evictor import Evictor
+from tartlet_backend.kv.page import Extra
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.plan import StepPlan
+from tartlet_backend.plan.hooks import NO_EFFECTS, Effects
 from tartlet_backend.plan.readouts import Masks, Readings
 from tartlet_backend.plan.slots import Slots
 from tartlet_backend.protocol import backend_pb2 as pb
@@ -19,7 +23,7 @@ from tartlet_backend.scheduler.decode_rows import DecodeRows
 from tartlet_backend.scheduler.metrics import Metrics
 from tartlet_backend.scheduler.request import Generation, Request
 from tartlet_backend.scheduler.run import Run
-from tartlet_backend.scheduler.step import Step
+from tartlet_backend.scheduler.step import HookedToken, Step
 
 ATTEMPTS = 3  # A request fails with its third failed step; after the first, it runs alone.
 
@@ -30,6 +34,8 @@ class Budget:
     readouts: int = 256  # Each costs a row of logits, as wide as the vocabulary.
     # The tokens of input in a step that others wait on for their next token.
     beside_streams: int = 1 << 30
+    # For the hooks of all its rows. The nodes bound its different graphs, at 5 or more for each.
+    hooks: Cost = Cost(nodes=2560, elements=1 << 27, products=1 << 33)  # noqa: RUF009
 
 
 class Scheduler:
@@ -45,6 +51,8 @@ class Scheduler:
         self._decode_rows = DecodeRows(pool)
         self._numbers = itertools.count()
         self._all_were_served = False  # In the last step, and with no need to rank them.
+        self._hooks_take_turns = False  # The last step could not run them all.
+        self._newest: Step | None = None  # The last step, if it has hooks and is in flight.
         self._settled = -1  # The number of the last step that has ended.
 
     def submit(self, request: Request) -> None:
@@ -69,7 +77,8 @@ class Scheduler:
 
     def new_step(self) -> Step:
         evictor = Evictor(self.pool)
-        return Step(next(self._numbers), evictor, self.window, self._decode_rows, self.count_slots)
+        parts = self._decode_rows, self.count_slots, self.budget.hooks
+        return Step(next(self._numbers), evictor, self.window, *parts)
 
     def schedule(self, step: Step) -> StepPlan:
         """Fills a step from `new_step`. If this raises, the step must be rolled back."""
@@ -89,6 +98,8 @@ class Scheduler:
             served = {*step.decoding, *(each.request for each in step.scheduled)}
             ranking.age(queued, served, crowded)
         self._all_were_served = all_are_served
+        self._hooks_take_turns = step.hook_budget.has_refused
+        self._newest = step if step.hooked else None
         return step.plan()
 
     def late_masks(self, step: Step) -> Masks:
@@ -107,6 +118,10 @@ class Scheduler:
     def commit(self, step: Step, readings: Readings) -> None:
         step.commit()
         self._settled = step.number
+        if readings.faults:
+            self._contain(step, readings.faults)
+        if self._newest is step:
+            self._newest = None
         if tokens := step.token_count:
             self.steps += 1
             self.computed_tokens += tokens
@@ -195,7 +210,7 @@ class Scheduler:
         pool = self.pool
         budget = self.budget
         capacity = min(budget.tokens, budget.readouts, len(pool.free) + len(pool.cache.idle))
-        if len(queued) > capacity or pool.swapped:
+        if len(queued) > capacity or pool.swapped or self._hooks_take_turns:
             return False
         under_way = self._all_have_rows() or all(
             request.generation and request.launched for request in queued
@@ -235,6 +250,31 @@ class Scheduler:
         self._decode_rows.release(request)
         request.rewind(self.count_slots)
 
+    def _contain(self, step: Step, faults: Mapping[int, str]) -> None:
+        """Fails the requests whose residual hooks gave no sound vector, and no others.
+
+        Such a token counts as not computed again, so all later work on it meets the same fault.
+        Forks that have built on it in the steps in flight start over.
+        """
+        flying = [step, *([self._newest] if self._newest and self._newest is not step else [])]
+        others = {request for each in flying for request in each.admitted if request.hooks}
+        culprits: dict[Request, tuple[HookedToken, str]] = {}
+        for row in sorted(faults):
+            culprits.setdefault(step.hooked[row].request, (step.hooked[row], faults[row]))
+        for request, (token, message) in culprits.items():
+            if token.is_new:
+                self.pool.forget_kv(token.page, token.at)
+            for other in others if token.is_new else ():
+                if other.sequence.has_kv_of(token.token_index, token.page):
+                    other.sequence.forget_kv(token.token_index)
+                    if other in self.requests:
+                        self._rewind(other)
+                        for each in flying:
+                            each.withdrawn.add(other)
+            if not request.done:
+                self._rewind(request)
+                self.fail(request, "invalid-argument", message)
+
     def _count_cached(self, request: Request) -> None:
         if settled := request.input.settle():
             request.report.progress.cached_tokens, uncounted = settled
@@ -244,15 +284,17 @@ class Scheduler:
     def _receive_decoded(self, step: Step, readings: Readings) -> None:
         """`_receive` for `step.decoding`, with a short way for a plain sample."""
         first = step.readout_count - len(step.decoding)
+        withdrawn = step.withdrawn
         samples = readings.samples[first:]
-        details = readings.details
+        eventful = {*readings.details, *readings.effects}
         for number, request, sample in zip(itertools.count(first), step.decoding, samples):
             request.run.computed_tokens += 1
             request.failed_steps = 0
             token, logprob, sampled_logprob = sample
             is_nan = logprob != logprob or sampled_logprob != sampled_logprob
-            if request.done or is_nan or number in details:
-                if request not in step.withdrawn:
+            is_unusual = is_nan or number in eventful or request.report.has_effects
+            if request.done or is_unusual or (withdrawn and request in withdrawn):
+                if request not in withdrawn:
                     self._receive(request, readings, number)
             elif generation := request.generation:
                 report = request.report
@@ -273,39 +315,58 @@ class Scheduler:
         if request.done:
             return
         token, logprob, sampled_logprob = readings.samples[number]
-        if math.isnan(logprob + sampled_logprob) or request.constraints.refusal:
+        effects = readings.effects.get(number, NO_EFFECTS)
+        if math.isnan(logprob + sampled_logprob) or request.constraints.refusal or effects.fault:
             self._rewind(request)
-            return self.fail(request, *_fault(request, logprob))
+            return self.fail(request, *_fault(request, logprob, effects))
         request.report.receive(readings, number)
         if generation := request.generation:
             if request.report.received == 1:
                 arrived = generation.since
                 generation.since = time.monotonic()
                 self.metrics.time_to_first_token_seconds.add(generation.since - arrived)
-            self._extend(request, generation, token)
+            self._extend(request, generation, token, effects)
 
-    def _extend(self, request: Request, generation: Generation, token: int) -> None:
+    def _extend(
+        self, request: Request, generation: Generation, token: int, effects: Effects = NO_EFFECTS
+    ) -> None:
         sequence = request.sequence
         received = request.report.received
         length = sequence.starts[-1]
         has_placeholder = length == generation.prompt_length + received
         if has_placeholder:
             sequence.pages[-1].tokens[-1] = token
+        newest = generation.prompt_length + received - 1
+        if effects.feed:
+            sequence.end_recomputable(newest)
         if length % PAGE_SIZE <= 1:  # A page may have just become full.
             sequence.match_prefix()
         if not has_placeholder:
             sequence.append_token(token)
-        if token in generation.stop_tokens or received == request.spec.total:
+        if effects.feed:
+            sequence.set_extra(newest, Extra(effects.feed, 0))
+        is_last = token in generation.stop_tokens or received == request.spec.total
+        if hooks := request.hooks:
+            hooks.note_generated(newest + 1, effects.records)
+            if effects.stopped_by and hooks.may_stop(received):
+                request.report.progress.stopped_by = effects.stopped_by
+                is_last = True
+        if is_last:
             self.finish(request)
         elif received >= request.report.due_at:
             self.changed[request] = None
 
 
-def _fault(request: Request, logprob: float) -> tuple[str, str]:
+def _fault(request: Request, logprob: float, effects: Effects) -> tuple[str, str]:
     """The kind and the message of a readout's failure."""
     if refusal := request.constraints.refusal:
         return refusal.kind, refusal.message
+    if effects.fault and not math.isnan(logprob):
+        return "invalid-argument", effects.fault
     if math.isnan(logprob):
         cause = "Check its inputs and weights; after an overflow, try another --dtype."
         return "internal", f"the model computed NaN. {cause}"
-    return "invalid-argument", "the sampler and the grammar leave no token to draw."
+    causes = (
+        "the sampler, the grammar and the hooks" if request.hooks else "the sampler and the grammar"
+    )
+    return "invalid-argument", f"{causes} leave no token to draw."

@@ -2,16 +2,20 @@
 
 from typing import NamedTuple
 
+from tartlet_backend.graph.hooks import Chain
+from tartlet_backend.graph.types import Cost
 from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, SCRAP_SLOT, Page
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.plan import NO_FEED, OFFSET, PLACEHOLDER, SLOT, StepPlan
 from tartlet_backend.plan.builder import PlanBuilder
+from tartlet_backend.plan.hooks import NO_READOUT, HookedRow
 from tartlet_backend.plan.readouts import GREEDY, Attended
 from tartlet_backend.protocol import EMBEDDED, TartletError
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.scheduler.constraints import CountSlots
 from tartlet_backend.scheduler.decode_rows import Chosen, DecodeRows, Row
+from tartlet_backend.scheduler.hooks import HookBudget
 from tartlet_backend.scheduler.request import Request
 
 
@@ -22,6 +26,15 @@ class ScheduledRequest(NamedTuple):
     token_count: int
     readouts: range  # Among the plan's.
     is_last_chunk: bool  # Nothing more of it is left to launch.
+
+
+class HookedToken(NamedTuple):
+    request: Request
+    chains: list[Chain]
+    token_index: int
+    page: Page
+    at: int
+    is_new: bool  # The step writes its KV, and doesn't only run it again for a readout.
 
 
 class Step:
@@ -38,6 +51,7 @@ class Step:
         window: int | None,
         decode_rows: DecodeRows,
         count_slots: CountSlots,
+        hook_limit: Cost,
     ) -> None:
         self.number = number
         self.evictor = evictor
@@ -47,6 +61,7 @@ class Step:
         self._count_slots = count_slots
         self._builder = PlanBuilder()
         self._chosen = Chosen()
+        self.hook_budget = HookBudget(hook_limit)
 
         self.ranked: list[Request] = []  # All that could run, the most important first.
         self.admitted: list[Request] = []  # Those that it has tried to add.
@@ -56,6 +71,11 @@ class Step:
         self.unmasked: list[Request] = []  # Those whose masks wait for the last step's tokens.
         self.withdrawn: set[Request] = set()  # Those whose readouts will be ignored.
 
+        self.hooked: dict[int, HookedToken] = {}  # By row.
+
+        self._hooked_rows: list[HookedRow] = []
+        self._newest_hooked: dict[int, HookedToken] = {}  # By their order in `decoding`.
+        self._embedded: list[int] = []
         self._computed_before: list[tuple[Page, int]] = []
         self._copied: list[Page] = []
         self._spare_slots = range(PAGE_SIZE, RESERVED_BLOCKS * PAGE_SIZE)
@@ -120,11 +140,12 @@ class Step:
             is_own = page.references == 1 and at + 1 == len(page.tokens)
             if not (is_own and row and row.last_page is page and row.moves == pool.moves):
                 row = self._prepare_row(request) if is_own else None
-                if not row:
-                    if on_device:
-                        sequence.truncate(len(sequence) - 1)
-                    others.append(request)
-                    continue
+            has_more = self.window or not request.is_plain
+            if not row or (has_more and not self._describe_newest(request, page, at)):
+                if on_device:
+                    sequence.truncate(len(sequence) - 1)
+                others.append(request)
+                continue
             protect(sequence.pages)
             row.page_table[-1] |= 1 << at
             page.computed = at + 1
@@ -133,8 +154,6 @@ class Step:
 
             if not on_device:
                 chosen.tokens[len(chosen.rows)] = page.tokens[at]
-            if self.window or not request.is_plain:
-                self._describe_newest(request, len(chosen.rows))
             chosen.requests.append(request)
             chosen.rows.append(row)
             chosen.feeds.append(request.last_readout if on_device else NO_FEED)
@@ -146,7 +165,13 @@ class Step:
         for number, request in enumerate(self.decoding, self._builder.readout_count):
             request.last_readout = number
         decoding = self._decode_rows.advance(self._chosen) if self.decoding else None
-        return self._builder.build(decoding)
+        first_row = self._builder.row_count
+        for number, token in self._newest_hooked.items():
+            self._add_hooks(token, first_row + number, token.request.last_readout)
+        plan = self._builder.build(decoding)
+        plan.hooks = self._hooked_rows
+        plan.embedded = self._embedded
+        return plan
 
     def commit(self) -> None:
         for page in self._copied:
@@ -154,9 +179,7 @@ class Step:
 
     def roll_back(self) -> None:
         for page, computed in self._computed_before:
-            page.computed = min(page.computed, computed)
-            if page in self.pool.cache.idle:
-                self.pool.cache.remove(page)
+            self.pool.forget_kv(page, computed)
         self.pool.epoch += 1
         self.pool.moves += 1
 
@@ -175,11 +198,19 @@ class Step:
             self._decode_rows.add_page(row, page)
         return row
 
-    def _describe_newest(self, request: Request, number: int) -> None:
-        """Notes what its persistent row doesn't hold."""
+    def _describe_newest(self, request: Request, page: Page, at: int) -> bool:
+        """Notes what its persistent row doesn't hold. False if its hooks must wait."""
         chosen = self._chosen
+        number = len(chosen.rows)
         sequence = request.sequence
         index = len(sequence) - 1
+        if request.hooks:
+            chains = request.hooks.chains(index, is_readout=True)
+            if not self.hook_budget.take(chains):
+                return False
+            self._newest_hooked[number] = HookedToken(request, chains, index, page, at, True)
+            if page.extras and (extra := page.extras.get(at)):
+                chosen.embeddings[number] = extra.embedding
         if self.window:
             chosen.window_starts[number] = self._window_start(sequence, index)
         if sequence.variant:
@@ -188,6 +219,13 @@ class Step:
             self._note_late_masks(request)
             if options := request.next_options(index, self._count_slots):
                 chosen.options[number] = options
+        return True
+
+    def _add_hooks(self, token: HookedToken, row: int, readout: int) -> None:
+        assert token.request.hooks
+        self.hooked[row] = token
+        where = self.number, row, readout, token.token_index
+        self._hooked_rows += token.request.hooks.rows(token.chains, *where)
 
     def _add_rows(self, request: Request, row_limit: int, readouts: int, blocks: list[int]) -> bool:
         """Returns False if it stopped for lack of a block."""
@@ -222,9 +260,12 @@ class Step:
                     break
                 again.append(index - start)
             for at in [*again, *range(page.computed, fill)]:
-                if builder.row_count >= row_limit or not self._add_row(request, page, blocks, at):
+                is_readout = wanted[-1:] == [start + at]
+                if builder.row_count >= row_limit:
                     return True
-                if wanted and wanted[-1] == start + at:
+                if not self._add_row(request, page, blocks, at, is_readout):
+                    return True
+                if is_readout:
                     attended = None
                     if request.spec.probes and request.spec.probes.attention:
                         attended = self._attended(sequence, page, blocks, at)
@@ -260,7 +301,9 @@ class Step:
         self.evictor.protect([page])
         return page, fill
 
-    def _add_row(self, request: Request, page: Page, blocks: list[int], at: int) -> bool:
+    def _add_row(
+        self, request: Request, page: Page, blocks: list[int], at: int, is_readout: bool
+    ) -> bool:
         builder = self._builder
         sequence = request.sequence
         number = len(blocks) - 1
@@ -273,6 +316,12 @@ class Step:
         stale = at < page.computed and index >= sequence.recomputable_prefix
         if stale and not self._spare_slots:
             return False
+        if request.hooks and (chains := request.hooks.chains(index, is_readout)):
+            if not self.hook_budget.take(chains):
+                return False
+            readout = builder.readout_count if is_readout else NO_READOUT
+            hooked = HookedToken(request, chains, index, page, at, at >= page.computed)
+            self._add_hooks(hooked, builder.row_count, readout)
         # Such a row, and one with a mask, is a chunk by itself, with visibility bits of its own.
         if alone := stale or (extra and extra.unseen):
             self._end_chunk(sequence, blocks)
@@ -285,11 +334,12 @@ class Step:
         else:
             slot = page.block * PAGE_SIZE + at
             self._write(page, at + 1)
+        if extra and extra.embedding:
+            builder.embeddings[builder.row_count] = extra.embedding
         if token == EMBEDDED:
             token = 0
-            if extra:
-                builder.embeddings[builder.row_count] = extra.embedding
-            else:
+            self._embedded.append(builder.row_count)
+            if not extra:
                 message = f"index {index:,} is an embedding that was not kept. Append something."
                 request.constraints.refusal = TartletError("invalid-argument", message)
         if sequence.variant:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.protocol import EMBEDDED, TartletError, snapshot
 from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.snapshots import hooks
 from tartlet_backend.snapshots.spool import Spool
 
+_KINDS = ("keys", "values")
 _DTYPES = {
     torch.float32: "F32",
     torch.float16: "F16",
@@ -63,14 +67,17 @@ class SnapshotFiles:
     def save(self, order: pb.Save, data: Tensor) -> None:
         state = order.state
         path = self._spool.locate(order.path)
-        keys, values = data.cpu()
         visible = torch.ones(len(state.tokens), dtype=torch.bool)
         for start, stop in zip(state.hidden[::2], state.hidden[1::2], strict=True):
             visible[start:stop] = False
-        tensors = {"keys": keys, "values": values, "visible": visible}
+        of_hooks, arrays = hooks.write(state)
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        for kind, layers in zip(_KINDS, data.cpu(), strict=True):
+            tensors |= {f"layers.{number}.{kind}": x for number, x in enumerate(layers)}
+        tensors["visible"] = visible
         tensors["tokens"] = torch.tensor(state.tokens[:], dtype=torch.int64)
         tensors["positions"] = torch.tensor(state.positions[:], dtype=torch.int64)
-        metadata = {
+        metadata = of_hooks | {
             "tartlet_snapshot": str(snapshot.FORMAT),
             "model": self._info.name,
             "fingerprint": json.dumps(self._fingerprint_with(state.variant)),
@@ -94,7 +101,7 @@ class SnapshotFiles:
             for name, x in tensors.items()
         }
         metadata["checksum"] = snapshot.checksum(metadata, entries)
-        size = sum(x.nbytes for x in tensors.values()) + len(state.note)
+        size = sum(x.nbytes for x in tensors.values()) + len(state.note) + len(state.hooks)
         snapshot.check_space(path, size, order.space)
         with snapshot.replacing(path, order.name) as partial:
             try:
@@ -109,7 +116,8 @@ class SnapshotFiles:
             metadata, entries = snapshot.read(path, name)
 
         def tensor(key: str, dtype: torch.dtype, *shape: int) -> Tensor:
-            entry = entries[key]
+            if not (entry := entries.pop(key, None)):
+                raise snapshot.damaged(name, f"it lacks the tensor {key}")
             size = int(np.prod(shape)) * dtype.itemsize
             if (entry.dtype, entry.shape, len(entry.data)) != (_DTYPES[dtype], list(shape), size):
                 raise snapshot.damaged(name, f"its {key} have the wrong shape")
@@ -126,7 +134,12 @@ class SnapshotFiles:
         )
         visible = tensor("visible", torch.bool, length).view(torch.uint8).numpy() != 0
         shape = config.layers, int(visible.sum()), config.kv_heads, config.head_dim
-        data = tensor("keys", self._dtype, *shape), tensor("values", self._dtype, *shape)
+        data: list[Any]
+        if int(metadata["tartlet_snapshot"]) < 2:
+            data = [tensor(kind, self._dtype, *shape) for kind in _KINDS]
+        else:
+            names = [[f"layers.{n}.{kind}" for n in range(config.layers)] for kind in _KINDS]
+            data = [[tensor(key, self._dtype, *shape[1:]) for key in each] for each in names]
         if not all(0 <= token < self._info.vocab_size or token == EMBEDDED for token in tokens):
             raise snapshot.damaged(name, "it has a token outside the vocabulary")
         if not all(0 <= position < 1 << 31 for position in positions):
@@ -134,13 +147,13 @@ class SnapshotFiles:
         if not re.fullmatch("[0-9]{1,18}", compacted := metadata.get("compacted", "0")):
             raise snapshot.damaged(name, "its count of compacted tokens can't be read")
         if shape[1] > config.context_length:
-            sizes = f"{shape[1]:,} tokens, but {self._info.name} takes {config.context_length:,}"
-            raise TartletError("context-full", f"snapshot {name!r} has {sizes}.")
+            counts = f"{shape[1]:,} tokens, but {self._info.name} takes {config.context_length:,}"
+            raise TartletError("context-full", f"snapshot {name!r} has {counts}.")
         if order.HasField("expect"):
             _check_prefix(name, tokens, order.expect.tokens[:])
         hidden = np.flatnonzero(np.diff(visible, prepend=True, append=True)).tolist()
         in_order = not hidden and positions == list(range(length)) and EMBEDDED not in tokens
-        return pb.State(
+        state = pb.State(
             recomputable=in_order and metadata.get("plain") == "true",
             tokens=tokens,
             positions=positions,
@@ -148,7 +161,12 @@ class SnapshotFiles:
             note=metadata["note"],
             variant=variant,
             compacted=int(compacted),
-        ), data
+        )
+        hooks.read(name, metadata, entries, ModelSizes.of(self._info), state)
+        if entries:
+            unknown = reprlib.repr(min(entries))
+            raise snapshot.damaged(name, f"this model has no place for its tensor {unknown}")
+        return state, data
 
     def _fingerprint_with(self, variant: pb.Variant) -> dict[str, str]:
         parts = self._fingerprint.copy()

@@ -70,6 +70,12 @@ class Settings:
     prefix_cache_tokens: int | None = _setting(
         None, whole(0), "N", "the most unused tokens that stay cached; 0 turns the cache off"
     )
+    array_memory: int | None = _setting(
+        None,
+        whole(0),
+        "MIB",
+        "for the arrays of all hooks; by default 2048, or less if little is free",
+    )
     max_priority: int = _setting(255, whole(0, 255), "N", "higher priorities are lowered to this")
     step_tokens: int | None = _setting(
         None,

@@ -1,19 +1,22 @@
 """The `forward` interface. Its other resources have modules of their own."""
 
 from array import array
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
 from tartlet.errors import TartletError, invalid
 from tartlet.host.generation import Generation
+from tartlet.host.hooks import Column, columns, encode
 from tartlet.host.kv import Sequence
-from tartlet.host.readouts import Distribution, Query, check_numbers
+from tartlet.host.readouts import MAX_ARRAY_NUMBERS, MAX_NUMBERS, Distribution, Query, check_numbers
 from tartlet.host.run import Run
 from tartlet.host.work import Work
 from tartlet_backend.protocol import EMBEDDED
 from tartlet_backend.protocol import backend_pb2 as pb
 
 __all__ = ["Distribution", "Generation", "Pass", "Query"]
+MAX_LAYERS = 256
 
 
 class Pass(Work):
@@ -21,7 +24,10 @@ class Pass(Work):
         super().__init__(sequence)
         self._once: dict[str, list[Any]] = {}
         self._logits = self._attention = self._keeps_distributions = False
-        self._hidden: int | None = None
+        self._arrays = self._records = False
+        self._logits_hooks = True
+        self._hidden: list[int] = []
+        self._attention_layers: list[int] = []
         self._untaken: list[Distribution] = []
         self._length_before = self._edits_after = self._losses = 0
 
@@ -33,9 +39,28 @@ class Pass(Work):
         self._logits = wanted
 
     def set_hidden(self, layer: int | None) -> None:
-        if layer is not None and layer > (layers := self._link.info.layers):
-            raise invalid(f"hidden is {layer:,}, but the last state is number {layers}.")
-        self._hidden = layer
+        self.set_hidden_layers([] if layer is None else [layer])
+
+    def set_hidden_layers(self, layers: list[int]) -> None:
+        _check_count(layers)
+        if layers and max(layers) > (last := self._link.info.layers):
+            raise invalid(f"hidden is {max(layers):,}, but the last state is number {last}.")
+        self._hidden = layers
+
+    def set_attention_layers(self, layers: list[int]) -> None:
+        _check_count(layers)
+        if layers and max(layers) > (last := self._link.info.layers - 1):
+            raise invalid(f"there is no attention of layer {max(layers):,}: the last is {last}.")
+        self._attention_layers = layers
+
+    def set_arrays(self, wanted: bool) -> None:
+        self._arrays = wanted
+
+    def set_records(self, wanted: bool) -> None:
+        self._records = wanted
+
+    def set_logits_hooks(self, enabled: bool) -> None:
+        self._logits_hooks = enabled
 
     def set_attention(self, wanted: bool) -> None:
         self._attention = wanted
@@ -74,16 +99,21 @@ class Pass(Work):
             extras["unseen"] = _unseen(once["mask"], len(tokens))
         targets = once.get("targets", [])
         length = sequence.length() + len(tokens)
-        probing = (
-            self._logits or self._attention or self._keeps_distributions or self._hidden is not None
-        )
+        attends = self._attention or self._attention_layers
+        probing = self._logits or attends or self._keeps_distributions or self._hidden
         readouts: list[int] = []
         numbers = 0
-        if self._sampler is not None or self._top or self._entropy or targets or probing:
+        records = self._records and length and sequence.has_hooks()
+        if self._sampler is not None or self._top or self._entropy or targets or probing or records:
             if length == 0:
                 raise invalid("an empty context has no next token. Append something first.")
             readouts = once.get("readouts", [length - 1])
             numbers = self._check_readouts(readouts, targets, length)
+        for_hooks: dict[str, Any] = {}
+        if readouts and sequence.has_hooks():
+            numbers += self._check_hooks(readouts)
+            past = sequence.hooks.past_for(readouts[0]) if self._logits_hooks else []
+            for_hooks = {"past": past, "without_logits_hooks": not self._logits_hooks}
         portion = self._reserve(len(readouts), numbers)
         sequence.append(tokens, once.get("positions"), **extras)
         self._portion = portion
@@ -92,18 +122,28 @@ class Pass(Work):
         self._drop_untaken()
         if self.run.trace:
             self.run.trace.begin(self, "pass", sequence)
-        return self._submit(
-            readouts=readouts, targets=targets, probes=self._probes(readouts) if probing else None
-        )
+        probes = self._probes(readouts) if probing else None
+        return self._submit(readouts=readouts, targets=targets, probes=probes, **for_hooks)
 
     def logits(self) -> "array[float]":
-        return array("f", b"".join(self._finished().logits))
+        return _listed(self._finished().logits)
 
     def hidden(self) -> "array[float]":
-        return array("f", b"".join(self._finished().hidden))
+        return _listed(self._finished().hidden)
 
     def attention(self) -> "array[float]":
-        return array("f", b"".join(self._finished().attention))
+        return _listed(self._finished().attention)
+
+    def data(self, kind: str) -> str:
+        if kind not in ("logits", "hidden", "attention"):
+            raise invalid("the kind of data is logits, hidden or attention.")
+        return encode(getattr(self._finished(), kind))
+
+    def hooked_target_logprobs(self) -> list[float]:
+        return self._finished().hooked_target_logprobs[:]
+
+    def records(self) -> list[Column]:
+        return columns(self._finished().effects)
 
     def distributions(self) -> list[Distribution]:
         self._finished()
@@ -143,7 +183,11 @@ class Pass(Work):
             self._untaken = [Distribution(self.run, self._link, i, compacted) for i in readouts]
         names = [distribution.id for distribution in self._untaken]
         return pb.Probes(
-            logits=self._logits, hidden=self._hidden, attention=self._attention, distributions=names
+            logits=self._logits,
+            hidden=self._hidden,
+            attention=self._attention or bool(self._attention_layers),
+            attention_layers=self._attention_layers,
+            distributions=names,
         )
 
     def _check_readouts(self, readouts: list[int], targets: list[int], length: int) -> int:
@@ -160,12 +204,29 @@ class Pass(Work):
         if targets and (not count or len(targets) % count):
             raise invalid(f"{len(targets):,} targets don't divide among {count:,} readouts.")
         self._link.codec.check(targets)
-        hidden = 0 if self._hidden is None else info.hidden_size
-        widths = hidden, self._logits * info.vocab_size, self._attention * length
-        check_numbers(max(len(targets), max(self._top, *widths) * count))
+        hidden = len(self._hidden) * info.hidden_size if self._hidden else 0
+        heads = len(self._attention_layers) * info.heads or self._attention
+        widths = hidden, self._logits * info.vocab_size, heads * length
+        check_numbers(max(len(targets), self._top * count))
+        check_numbers(max(widths) * count, MAX_ARRAY_NUMBERS if self._arrays else MAX_NUMBERS)
         if self._keeps_distributions:
             Distribution.check_room(self.run, count)
         return len(targets) + sum(widths) * count
+
+    def _check_hooks(self, readouts: list[int]) -> int:
+        """Counts the numbers that they record."""
+        hooks = self._sequence.hooks
+        chain = hooks.history.current.logits
+        for name, graph, _ in chain.hooks if chain and self._logits_hooks else ():
+            effects = graph.effects_before_draw if self._sampler is None else graph.effects
+            if refused := effects & {"stop", "feed"}:
+                raise invalid(
+                    f"the hook {name} calls `{min(refused)}`, which only a generation can follow. "
+                    "For a pass, `score` or `read`, set other hooks first, or on a fork."
+                )
+        numbers = sum(map(hooks.recorded_numbers, readouts))
+        check_numbers(numbers, MAX_ARRAY_NUMBERS)
+        return numbers
 
     def _receive(self, progress: pb.Progress) -> None:
         if progress.HasField("error"):
@@ -176,6 +237,17 @@ class Pass(Work):
 
     def _kept_length(self) -> int:
         return self._length_before
+
+
+def _check_count(layers: list[int]) -> None:
+    if len(layers) > MAX_LAYERS:
+        raise invalid(f"a pass reports up to {MAX_LAYERS} layers, not {len(layers):,}.")
+
+
+def _listed(vectors: Iterable[bytes]) -> "array[float]":
+    numbers = array("f", b"".join(vectors))
+    check_numbers(len(numbers))
+    return numbers
 
 
 def _unseen(mask: list[bool], count: int) -> list[bytes]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tartlet.errors import TartletError, invalid
 from tartlet.host.holdings import Held
+from tartlet.host.hooks import Column, columns
 from tartlet.host.kv import Sequence
 from tartlet.host.readouts import MAX_NUMBERS, Candidates, Samples
 from tartlet.host.run import Run
@@ -79,8 +80,10 @@ class Generation(Work):
         in_context, in_pool = sequence.capacity()
         steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
         sequence.check_fits(steps)
-        credit = min(MAX_UNREAD, MAX_NUMBERS // max(1, self._top))
-        self._portion = self._reserve(min(credit, steps), len(self._stop_tokens), self._grammar)
+        recorded = sequence.hooks.recorded_numbers(length - 1) if sequence.has_hooks() else 0
+        credit = max(1, min(MAX_UNREAD, MAX_NUMBERS // max(1, self._top, recorded)))
+        numbers = len(self._stop_tokens) + min(credit, steps) * recorded
+        self._portion = self._reserve(min(credit, steps), numbers, self._grammar)
         decoder = StreamDecoder(
             self._link.codec, [t for t in sequence.history[-4:] if t != EMBEDDED]
         )
@@ -102,7 +105,10 @@ class Generation(Work):
         if self.run.trace:
             self.run.trace.begin(self, "generation", sequence)
         return self._submit(
-            sampler=self._sampler or pb.Sampler(), generate=self._order, grammar=self._grammar
+            sampler=self._sampler or pb.Sampler(),
+            generate=self._order,
+            grammar=self._grammar,
+            past=sequence.hooks.past_for(length - 1),
         )
 
     def read(self) -> Steps:
@@ -110,8 +116,11 @@ class Generation(Work):
             raise invalid("the generation has not been started.")
         self._raise_error()
         self._unread_pages = []
+        sequence = self._sequence
+        length = sequence.length()
         try:
-            self._sequence.layout.check_room(len(loop.texts))
+            sequence.layout.check_room(len(loop.texts))
+            sequence.hooks = sequence.hooks.after_steps(length, loop.unread, self.run.allowance)
         except TartletError as error:
             self._abort(error)
             raise
@@ -125,7 +134,10 @@ class Generation(Work):
         self._last_read = steps
         tokens = steps.tokens[:]
         self.run.ready.pop(self._ticket, None)
-        self._sequence.extend(tokens)
+        sequence.extend(tokens)
+        for index, effects in enumerate(steps.effects, length):
+            if effects.fed:
+                sequence.layout.end_recomputable(index)
         self.run.generated_tokens += len(tokens)
         loop.owed += len(tokens)
         if loop.failure:
@@ -146,11 +158,17 @@ class Generation(Work):
     def entropies(self) -> list[float]:
         return self._last_read.entropies[:]
 
+    def records(self) -> list[Column]:
+        return columns(self._last_read.effects)
+
     def finish_reason(self) -> str | None:
         return self._loop.reason if self._loop else None
 
     def stop_string(self) -> str | None:
         return self._loop.stops.matched if self._loop else None
+
+    def stop_hook(self) -> str | None:
+        return self._loop.stop_hook if self._loop else None
 
     def cached_tokens(self) -> int:
         return self._loop.cached_tokens if self._loop else 0
@@ -163,13 +181,16 @@ class Generation(Work):
         loop = self._loop
         order = pb.Generate()
         assert loop
+        if any(effects.fed for effects in loop.unread.effects):
+            return self._abort(self._link.kv_lost("the KV of the vectors that a hook has fed"))
         self._link.send(append={"sequence": self._sequence.id, "tokens": loop.unread.tokens})
         order.CopyFrom(self._order)
         order.begun = order.max_tokens - loop.left
         order.max_tokens = loop.left
         order.credit -= loop.owed + len(loop.texts)
         order.report_every = 0  # The next batch may be nearly full, and the credit nearly spent.
-        self._link.resubmit(self._id, generate=order)
+        past = self._sequence.hooks.past_for(self._sequence.length() - 1, loop.unread)
+        self._link.resubmit(self._id, generate=order, past=past)
 
     def _receive(self, progress: pb.Progress) -> None:
         loop = self._loop
@@ -206,21 +227,24 @@ class _Loop:
         self.unread = pb.Progress()
         self.texts: list[str] = []
         self.reason = None if steps else "length"
+        self.stop_hook: str | None = None
         self.failure: TartletError | None = None
         self.deaf = 0  # Steps in which stop strings don't count yet.
         self.cached_tokens = self.owed = self.batch = self.wake_at = 0
 
     def take(self, progress: pb.Progress) -> None:
-        for token in progress.tokens:
+        for number, token in enumerate(progress.tokens, 1):
             self.left -= 1
+            if progress.stopped_by and number == len(progress.tokens):
+                self.stop_hook = progress.stopped_by
             stops = token in self._stop_tokens
             text = "" if stops else self._decoder.push((token,))
-            if last := stops or not self.left:
+            if last := stops or not self.left or bool(self.stop_hook):
                 text += self._decoder.flush()
             self.deaf -= 1
             self.texts.append(text if self.deaf >= 0 else self.stops.push(text, last))
             if last or self.stops.matched:
-                self.reason = "stop" if stops or self.stops.matched else "length"
+                self.reason = "stop" if stops or self.stops.matched or self.stop_hook else "length"
                 break
         self.cached_tokens = max(self.cached_tokens, progress.cached_tokens)
         unread = self.unread
@@ -229,6 +253,6 @@ class _Loop:
         if self.stops.matched:
             del unread.tokens[count:], unread.logprobs[count:], unread.sampled_logprobs[count:]
             del unread.top_tokens[count * self._top :], unread.top_logprobs[count * self._top :]
-            del unread.entropies[count:]
+            del unread.entropies[count:], unread.effects[count:]
         if progress.HasField("error") and not self.reason:
             self.failure = TartletError(progress.error.kind, progress.error.message)

@@ -9,18 +9,23 @@ from typing import Any
 from tartlet.errors import TartletError, invalid
 from tartlet.host.allowance import Portion
 from tartlet.host.holdings import HeldLayout
+from tartlet.host.hook_state import HookState
+from tartlet.host.hooks import Graph
 from tartlet.host.link import HEAVY_WEIGHT, Link
 from tartlet.host.models import Model
 from tartlet.host.run import Resource, Run
 from tartlet.host.sampling import Grammar
 from tartlet.host.transfers import Loading, PendingSequence, Saving, Transfer
 from tartlet.naming import check_kv_name
+from tartlet_backend.graph.history import to_json
+from tartlet_backend.graph.hooks import HookList, check_count
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import ALL, PAGE_SIZE, Layout
 from tartlet_backend.protocol.snapshot import MAX_LENGTH
 
 __all__ = ["Page", "PendingSequence", "Sequence", "unshare"]
 MAX_NOTE = 16 << 20
+HOOK_WEIGHT = 8  # For each byte of hooks, which the backend checks between its steps.
 MAX_SHARE_SECONDS = 24 * 3600
 
 
@@ -33,6 +38,7 @@ class Sequence(Resource):
         self.history = array("I")  # Its tokens.
         self.position_ids = array("I")
         self.variant = pb.Variant()  # Replaced, never changed: forks share it.
+        self.hooks = HookState()
         self.edits = 0  # Counts its changes.
         self.compacted = 0  # The tokens that `compact` has removed, which still count for noise.
         self.lost = False  # The backend has restarted, and not all of its KV is recomputable.
@@ -63,6 +69,12 @@ class Sequence(Resource):
             layout.adopt(page.layout, 0)
         _check_fits(link, layout, 0)
         portion = run.allowance.take(pages[0].variant.ByteSize())
+        changes = (
+            (start + offset, listed)
+            for start, page in zip(layout.starts, pages, strict=False)
+            for offset, listed in page.changes
+        )
+        hooks = HookState().changed(changes, run.allowance)
         sequence = Sequence(run, link)._announce()
         sequence.layout = layout
         sequence.compacted = max(page.compacted for page in pages)
@@ -73,6 +85,8 @@ class Sequence(Resource):
         link.send(
             join={"sequence": sequence.id, "parts": [{"sequence": page.id} for page in pages]}
         )
+        sequence.hooks = hooks
+        sequence._send_hooks(hooks.history.to_json())
         if run.trace:
             run.trace.open(sequence, "join")
         return sequence
@@ -113,6 +127,16 @@ class Sequence(Resource):
         self._grammar = (grammar.text, len(self.history)) if grammar else None
         self._send(configure={"sequence": self.id, "grammar": grammar.text if grammar else ""})
 
+    def set_hooks(self, hooks: list[Graph]) -> None:
+        self.check_idle()
+        if any(graph.link is not self.link for graph in hooks):
+            raise invalid(f"a hook was made for another model than {self.link.name}.")
+        check_count(len(hooks))
+        self._change_hooks(len(self.history), HookList([graph.finished() for graph in hooks]))
+
+    def has_hooks(self) -> bool:
+        return bool(self.hooks.history)
+
     def append(
         self, tokens: list[int], positions: list[int] | None = None, **extras: list[bytes]
     ) -> None:
@@ -147,6 +171,12 @@ class Sequence(Resource):
         if length > len(self.history):
             raise invalid(f"cannot truncate to {length:,} tokens: there are {len(self.history):,}.")
         self.cut(length)
+
+    def truncate_keeping_hooks(self, length: int) -> None:
+        current = self.hooks.history.current
+        self.truncate(length)
+        if self.hooks.history.current is not current:
+            self._change_hooks(length, current)
 
     def hide(self, start: int, stop: int) -> None:
         self.check_idle()
@@ -184,6 +214,7 @@ class Sequence(Resource):
             variant=self.variant,
             compacted=self.compacted + len(self.history) - len(keep),
         )
+        self.hooks.write_to(state, keep)
         return PendingSequence(self.run, self._twin, compact=pb.Compact(keep=keep, state=state))
 
     def save(self, name: str, note: str) -> "Transfer":
@@ -218,6 +249,7 @@ class Sequence(Resource):
                 self.abort(TartletError("closed", "the sequence was closed while this ran on it."))
             self._send(drop=self.id)
             self.layout.truncate(0)
+            self.hooks = HookState()
             if self.run.trace:
                 self.run.trace.close(self)
 
@@ -231,6 +263,7 @@ class Sequence(Resource):
         self._send(append={"sequence": self.id, "tokens": self.history[:start]})
         self._send(configure={"sequence": self.id, "grammar": grammar})
         self._send(append={"sequence": self.id, "tokens": self.history[start:]})
+        self._send_hooks(self.hooks.history.to_json())
 
     # The rest is for passes, generations and transfers.
 
@@ -241,6 +274,8 @@ class Sequence(Resource):
     def become(self, result: pb.Progress) -> None:
         """Takes on what a transfer has made of its twin in the backend."""
         self._portions = {"variant": self.run.allowance.take(result.state.variant.ByteSize())}
+        self.hooks = HookState.of_state(self.run, self.link, result.state)
+        result.state.ClearField("arrays")
         self.layout.truncate(0)
         self.layout.fill_in(result.starts[:], result.visible[:])
         state = result.state
@@ -292,6 +327,7 @@ class Sequence(Resource):
     def cut(self, length: int) -> None:
         del self.history[length:], self.position_ids[length:]
         self.layout.truncate(length)
+        self.hooks = self.hooks.truncated(length)
         self.edits += 1
         self._send(truncate={"sequence": self.id, "length": length})
         if self._grammar and length < self._grammar[1]:
@@ -338,6 +374,7 @@ class Sequence(Resource):
         twin.history = self.history[:]
         twin.position_ids = self.position_ids[:]
         twin.variant = self.variant
+        twin.hooks = self.hooks
         twin.layout = self.layout.copy()
         twin.lost = self.lost
         twin.compacted = self.compacted
@@ -356,6 +393,15 @@ class Sequence(Resource):
         self.variant = variant
         self._portions = self._portions | {"variant": portion}
         self._send(configure={"sequence": self.id, "variant": variant})
+
+    def _change_hooks(self, start: int, hooks: HookList) -> None:
+        self.hooks = self.hooks.changed([(start, hooks)], self.run.allowance)
+        self._send_hooks(to_json([(start, hooks)]))
+
+    def _send_hooks(self, changes: str) -> None:
+        if changes:
+            self._send(configure={"sequence": self.id, "hooks": changes})
+            self.link.weight += HOOK_WEIGHT * len(changes)
 
     def _configure(self, **options: Any) -> None:
         self._options = self._options | options
@@ -382,7 +428,7 @@ class Sequence(Resource):
             raise TartletError("limit-exceeded", f"a note may have {MAX_NOTE >> 20} MiB.")
         bounds = pairwise([-1, *self.layout.visible_indices(), len(self.history)])
         hidden = [edge for a, b in bounds if a + 1 < b for edge in (a + 1, b)]
-        return pb.State(
+        state = pb.State(
             tokens=self.history,
             positions=self.position_ids,
             hidden=hidden,
@@ -391,6 +437,7 @@ class Sequence(Resource):
             recomputable=self.layout.recomputable_prefix == ALL,
             compacted=self.compacted,
         )
+        return self.hooks.write_to(state)
 
     def _next_position(self) -> int:
         return self.position_ids[-1] + 1 if self.position_ids else 0
@@ -419,6 +466,7 @@ class Page(Sequence):
         self.position_ids = whole.position_ids[span]
         self.variant = whole.variant
         self.compacted = whole.compacted
+        self.changes = whole.hooks.history.between(span.start, span.stop)  # Of its hooks.
         self.layout.adopt(whole.layout, number)
         self._announce()
         self._send(join={"sequence": self.id, "parts": [{"sequence": whole.id, "page": number}]})

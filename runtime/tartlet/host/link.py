@@ -10,6 +10,7 @@ from tartlet.errors import TartletError
 from tartlet.text.chat import ChatEncoder
 from tartlet.text.codec import Codec
 from tartlet.text.template import ChatTemplate
+from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.protocol import backend_pb2 as pb
 
 Transmit = Callable[[pb.Commands], None]
@@ -32,11 +33,16 @@ class Link:
     """
 
     def __init__(
-        self, info: pb.ModelInfo, request_flush: Callable[[], None], transmit: Transmit | None
+        self,
+        info: pb.ModelInfo,
+        request_flush: Callable[[], None],
+        transmit: Transmit | None,
+        sizes: ModelSizes | None = None,
     ) -> None:
         """`transmit` takes each frame for the backend. Its answers go to `receive`."""
         self.info = info
         self.name = info.name
+        self.sizes = sizes or ModelSizes.of(info)
         self.bos = info.bos_token if info.HasField("bos_token") else None
         self.codec = Codec(info.tokenizer_json, info.vocab_size)
         self.template = ChatTemplate(info.name, info.chat_templates, info.special_tokens)
@@ -44,10 +50,12 @@ class Link:
         self.ids = itertools.count(1)
         self.shares_disk = True  # The backend reaches the data folder.
         self.rebuilders: dict[int, Callable[[], None]] = {}  # By the number of a run.
+        # The protocol's names of those that nothing refers to. The collector adds them at any time.
+        self.unused_arrays: list[dict[str, int]] = []
         self.weight = 0  # Of all commands so far: their bytes, and a charge for each.
         self.losses = 0  # How often the backend has been lost.
         self.lost: TartletError | None = None
-        self._request_flush = request_flush
+        self.request_flush = request_flush
         self._transmit = transmit
         self._frame = pb.Commands()
         self._submitted: dict[int, _Submitted] = {}
@@ -60,7 +68,12 @@ class Link:
     def send(self, **command: Any) -> None:
         if not self.lost:
             self.weight += COMMAND_WEIGHT + self._frame.commands.add(**command).ByteSize()
-            self._request_flush()
+            self.request_flush()
+
+    def send_unused_arrays(self) -> None:
+        while self.unused_arrays:
+            if (name := self.unused_arrays.pop())["run"] in self.rebuilders and not self.lost:
+                self._frame.commands.add(put_array=name)
 
     def submit(self, forward: dict[str, Any], listener: Callable[[pb.Progress], None]) -> None:
         """The listener gets each Progress, up to the last or until `cancel`."""
@@ -97,6 +110,7 @@ class Link:
 
     def flush(self, settled: bool, yielding: bool = False) -> None:
         """`settled`: the guests have reacted to all results so far, so the backend needn't wait."""
+        self.send_unused_arrays()
         changed = self._frame.commands or (settled and self._awaited) or yielding != self._yielding
         if self._transmit and changed:
             self._frame.yielding = self._yielding = yielding
@@ -112,7 +126,7 @@ class Link:
         self._dispatch(results)
         if results.busy != self.busy:
             self.busy = results.busy
-            self._request_flush()
+            self.request_flush()
         # Counted only once the guests that it wakes are in the queue, in the loop's next iteration.
         asyncio.get_running_loop().call_soon(self._count, results)
 
@@ -136,7 +150,7 @@ class Link:
         self._transmit = transmit
         self._received = 0
         self._settled = 0
-        self._request_flush()
+        self.request_flush()
 
     async def close_run(self, run: int) -> pb.Usage:
         """Returns once the backend has released the run's pages."""
@@ -185,4 +199,4 @@ class Link:
         self._received += 1
         if any(progress.done for progress in results.progress):
             self._awaited = True
-            self._request_flush()
+            self.request_flush()

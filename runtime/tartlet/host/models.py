@@ -58,6 +58,9 @@ class Model(Resource):
     def layers(self) -> int:
         return self.link.info.layers
 
+    def heads(self) -> int:
+        return self.link.info.heads
+
     def adapters(self) -> list[str]:
         return sorted(name for name, misfit in self.link.info.adapters.items() if not misfit)
 

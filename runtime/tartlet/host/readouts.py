@@ -11,6 +11,7 @@ from tartlet.host.sampling import Sampler
 from tartlet_backend.protocol import backend_pb2 as pb
 
 MAX_NUMBERS = 1 << 20  # In one kind of result of one pass, or of one `read`.
+MAX_ARRAY_NUMBERS = 1 << 23  # The same for a result that crosses as an array.
 NUMBER_BYTES = 8
 MAX_DISTRIBUTIONS = 1024  # For each run. Each is as wide as the vocabulary.
 
@@ -26,12 +27,12 @@ class Candidates(NamedTuple):
     logprobs: list[float]
 
 
-def check_numbers(count: int) -> None:
-    if count > MAX_NUMBERS:
+def check_numbers(count: int, limit: int = MAX_NUMBERS) -> None:
+    if count > limit:
         raise TartletError(
             "limit-exceeded",
             f"this pass would report {count:,} numbers of one kind, and the limit is "
-            f"{MAX_NUMBERS:,}. Split it, or read out less.",
+            f"{limit:,}. Split it, or read out less.",
         )
 
 

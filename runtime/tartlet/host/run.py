@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from tartlet.config import Settings
 from tartlet.errors import TartletError
@@ -83,6 +84,7 @@ class Run:
         self.tenant = tenant
         self.priority = min(priority, settings.max_priority)
         self.resources: dict[Resource, None] = {}
+        self.uploads: WeakSet[Any] = WeakSet()  # Of `uploads.py`.
         self.allowance = Allowance(settings.guest_memory)
         self.tickets = itertools.count(1)
         self.ready: dict[int, None] = {}
@@ -208,6 +210,8 @@ class Run:
 
     def _rebuild(self, link: Link) -> None:
         self._open(link)
+        for upload in list(self.uploads):
+            upload.restore(link)
         for resource in (resources := list(self.resources)):
             resource.restore(link)
         for resource in resources:

@@ -74,8 +74,8 @@ class Transfer(Pending):
     def _receive(self, progress: pb.Progress) -> None:
         try:
             if progress.HasField("state"):
-                self._portion = self.run.allowance.take(progress.ByteSize())
                 self._sequence.become(progress)
+                self._portion = self.run.allowance.take(progress.ByteSize())
         except TartletError as error:
             progress = _failed(error)
         self._result = progress

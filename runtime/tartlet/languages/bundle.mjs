@@ -37,8 +37,18 @@ const origins = {
   },
 };
 
+/** Source that names an earlier minor version of the WIT gets the present one. */
+const versions = {
+  name: "versions",
+  resolveId(source) {
+    if (!source.startsWith("tartlet:inferlet/")) return null;
+    const [name, version] = source.split("@");
+    const served = process.env.TARTLET_BUILD_VERSIONS.split(" ");
+    return { id: served.includes(version) ? `${name}@${served.at(-1)}` : source, external: true };
+  },
+};
+
 export default {
-  external: [/^tartlet:inferlet\//],
   resolve: { alias: { "tartlet-sdk": path.join(here, "sdk/index.ts") } },
   transform: {
     target: "es2024", // The engine has no `using`.
@@ -48,7 +58,7 @@ export default {
     ),
   },
   output: { dir: here, sourcemap: "hidden" },
-  plugins: [origins],
+  plugins: [versions, origins],
   onLog(level, log, report) {
     if (log.code !== "UNRESOLVED_IMPORT") return report(level, log);
     report("error", `cannot find "${log.exporter}". Install it with npm, or mend the import.`);

@@ -21,7 +21,7 @@ class Owner(Protocol):
 
 
 Convert = Callable[[Owner, Any], Any]
-_NUMBERS = {"u8": "B", "u32": "I", "u64": "Q", "f32": "f", "f64": "d"}
+_NUMBERS = {"u8": "B", "u32": "I", "u64": "Q", "s64": "q", "f32": "f", "f64": "d"}
 
 
 class Handle:

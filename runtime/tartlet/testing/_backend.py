@@ -14,6 +14,10 @@ from tartlet.testing._sampling import NumpyArrays, Row, sample
 from tartlet_backend.engine.connection import Connection
 from tartlet_backend.engine.loop import Engine
 from tartlet_backend.grammar.masks import Grammars
+from tartlet_backend.graph.graph import NO_INSIDES
+from tartlet_backend.graph.types import ModelSizes
+from tartlet_backend.hooks.operations import Operations
+from tartlet_backend.hooks.runner import HookRunner
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.store import Address
 from tartlet_backend.plan import OFFSET, SLOT, TOKEN, Launched, StepPlan
@@ -28,10 +32,6 @@ from tartlet_backend.scheduler.scheduler import Budget, Scheduler
 
 POOL_PAGES = 1 << 16
 STEP_TOKENS = 4096
-NO_INSIDES = (
-    "a scripted model has no layers, and so no hidden states, attention, embeddings or steering. "
-    "Use a real model."
-)
 
 
 class ScriptedLink(Link):
@@ -46,13 +46,14 @@ class ScriptedLink(Link):
     ) -> None:
         device = _Device(script, snapshots, info.vocab_size)
         scheduler = _Scheduler(Pool(device, POOL_PAGES, 0, POOL_PAGES), Budget(STEP_TOKENS), None)
+        sizes = ModelSizes.of(info)
         self._host = host
-        self._engine = _Engine(scheduler, device, device, Grammars(info), False)
+        self._engine = _Engine(scheduler, device, device, Grammars(info), False, sizes=sizes)
         connection = Connection(self._engine, lambda results: host.enter(self.receive, results))
         self._engine.connections.append(connection)
         self._fault: BaseException | None = None
         facts: Any = _Facts(info)
-        super().__init__(facts, host.request_flush, connection.apply)
+        super().__init__(facts, host.request_flush, connection.apply, sizes)
 
     def flush(self, settled: bool, yielding: bool = False) -> None:
         super().flush(settled)
@@ -76,7 +77,7 @@ class ScriptedLink(Link):
             self._engine.inbox.get()()
         self._engine.report(idle=True)
         if busy:
-            self._request_flush()
+            self.request_flush()
 
 
 class _Facts:
@@ -123,6 +124,8 @@ class _Device:
     ) -> None:
         self._reader = Reader(NumpyArrays(), sample, vocab_size)
         self.distributions = RowDistributions(self._reader)
+        self.arrays = Operations()
+        self._hooks = HookRunner(self.arrays, None)
         self._script = script
         self._snapshots = snapshots
         self._blocks: dict[int, list[int]] = defaultdict(lambda: [0] * PAGE_SIZE)
@@ -139,11 +142,16 @@ class _Device:
         except BaseException as error:
             raise _Fault(error) from None
         readings = Readings()
+        hooks = self._hooks.begin(plan, lambda: plan.rows[TOKEN])
         if logits:
             with np.errstate(all="ignore"):
                 own_tokens = plan.rows[TOKEN, rows]
-                _, pending = self._reader.start(np.stack(logits), plan.readouts, lambda: own_tokens)
+                _, pending = self._reader.start(
+                    np.stack(logits), plan.readouts, lambda: own_tokens, hooks=hooks
+                )
                 readings = pending.finish()
+        if hooks:
+            readings = Readings(readings.samples, readings.details, *self._hooks.end(hooks)())
         return SimpleNamespace(read_out=lambda masks: None, finish=lambda: readings)
 
     def swap_out(self, block: int, slot: int) -> None:

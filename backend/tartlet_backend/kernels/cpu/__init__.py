@@ -12,6 +12,7 @@ from torch.nn import functional
 from tartlet_backend.checkpoint.config import ModelConfig
 from tartlet_backend.kernels.arrays import host_memory
 from tartlet_backend.kernels.cpu import cache, program, spans, threads
+from tartlet_backend.kernels.cpu.hook_operations import NumbaOperations
 from tartlet_backend.kernels.cpu.products import COLUMNS
 from tartlet_backend.kernels.cpu.spans import Spans
 from tartlet_backend.kernels.linear import Linear
@@ -45,8 +46,9 @@ class NumbaKernels(Kernels):
         one_row.add_row()
         one_row.end_chunk([0], [0])
         self._no_spans = self.prepare_attention(one_row.build())
-        with cache.checked():
+        with cache.checked(program.run):
             self.run(assemble([]), 1, self._no_spans)
+        self._hook_operations = NumbaOperations(self._threads)
 
     @staticmethod
     def supports(config: ModelConfig, dtype: torch.dtype) -> bool:
@@ -122,6 +124,9 @@ class NumbaKernels(Kernels):
         sizes = logits.stride(0), width, vocab_size
         self.issue(program.SAMPLE, logits, settings, tokens, results, *sizes)
         return tokens, results
+
+    def hook_operations(self) -> NumbaOperations:
+        return self._hook_operations
 
     @contextmanager
     def noting(self) -> Iterator[list[Instruction]]:

@@ -7,11 +7,10 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
-from numba import carray, njit, types
-from numba.extending import intrinsic
+from numba import carray, njit
 
 from tartlet_backend.kernels.cpu import attention, products, rowwise, sampler, variants
-from tartlet_backend.kernels.cpu.simd import WIDE, inner
+from tartlet_backend.kernels.cpu.simd import WIDE, inner, pointer
 from tartlet_backend.kernels.cpu.threads import barrier, on_threads
 from tartlet_backend.plan.readouts import SAMPLER_FIELDS
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -20,21 +19,12 @@ from tartlet_backend.sampling.arrays import RESULT_FIELDS
 NORM, PRODUCT, ROPE, ATTEND, SILU, LORA, STEER, SAMPLE = range(8)
 FIELDS = 13
 _ENDLESS = 1 << 32
-
-
-@intrinsic
-def _pointer(typing, address, like):
-    kind = types.CPointer(like.dtype)
-
-    def generate(context, builder, signature, arguments):
-        return builder.inttoptr(arguments[0], context.get_value_type(kind))
-
-    return kind(types.int64, like), generate
+_NOT_COMPILED_IN = ("vectors", "hook_operations", "recording", "cache")
 
 
 @inner
 def _view(address, rows, width, like):
-    return carray(_pointer(address, like), (rows if address else 0, width))
+    return carray(pointer(address, like), (rows if address else 0, width))
 
 
 @inner
@@ -126,7 +116,8 @@ def _run(thread, threads, program, counters, rows, shape, eps, spans, windows, l
 
 
 def _compile():
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    sources = [path.read_bytes() for path in paths if path.stem not in _NOT_COMPILED_IN]
     # Numba renews its cache when this file or a closure changes, but not for an imported module.
     version = hashlib.sha256(b"".join(sources)).hexdigest(), PAGE_SIZE, WIDE, sampler.GROUP
 

@@ -2,11 +2,11 @@
 
 A recording is a list of *segments*. A run of compiled operations is one segment, which needs no
 Python between them. An operation that calls torch is a segment by itself, and is called again.
+A *pause* divides a segment only in a step that has work there.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.cpu import Instruction, NumbaKernels, assemble
 from tartlet_backend.kernels.cpu.spans import Spans
 from tartlet_backend.kernels.operation import Recorded
@@ -21,13 +22,44 @@ from tartlet_backend.kernels.operation import Recorded
 EXAMPLE_ROWS = 2  # With one, a tensor's stride between rows would be arbitrary.
 # All that a compiled operation may ask of torch. None of it computes anything.
 _HARMLESS = {"__get__", "__len__", "stride", "narrow", "empty"}
-Segment = Callable[[int, Spans], None]
+Segment = Callable[[int, Spans, StepHooks | None], None]
 
 
 class _TorchCall(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # With an example for each recorded one.
     result: Tensor | None
+
+
+class _Pause(NamedTuple):
+    layer: int
+    residual: Tensor
+    update: Tensor | None
+
+
+class _Compiled:
+    """A segment of compiled operations, with the pauses before, between and after them."""
+
+    def __init__(self, kernels: NumbaKernels, steps: list[Instruction | _Pause]) -> None:
+        self._kernels = kernels
+        self._instructions: list[Instruction] = []  # They keep their tensors alive.
+        self._pauses: list[tuple[int, _Pause]] = []
+        for step in steps:
+            if isinstance(step, _Pause):
+                self._pauses.append((len(self._instructions), step))
+            else:
+                self._instructions.append(step)
+        self._table = assemble(self._instructions)
+
+    def __call__(self, rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
+        done = 0
+        for end, (layer, residual, update) in self._pauses if hooks else ():
+            if hooks and layer in hooks.layers:
+                self._kernels.run(self._table[done:end], rows, prepared)
+                hooks.after_layer(layer, residual[:rows], None if update is None else update[:rows])
+                done = end
+        if done < len(self._table):
+            self._kernels.run(self._table[done:], rows, prepared)
 
 
 class _Watcher(TorchFunctionMode):
@@ -50,15 +82,14 @@ class Replay(NamedTuple):
     inputs: list[Tensor]
     segments: list[Segment]
     output: Tensor
-    keeps_alive: list[Instruction]
 
-    def run(self, inputs: list[Tensor], prepared: Spans) -> Tensor:
+    def run(self, inputs: list[Tensor], prepared: Spans, hooks: StepHooks | None = None) -> Tensor:
         """The result lasts until the next run."""
         rows = len(inputs[0])
         for buffer, values in zip(self.inputs, inputs, strict=True):
             buffer[:rows] = values
         for segment in self.segments:
-            segment(rows, prepared)
+            segment(rows, prepared, hooks)
         return self.output[:rows]
 
 
@@ -69,11 +100,17 @@ class Recorder:
         """The arguments are examples, with EXAMPLE_ROWS rows."""
         self._kernels = kernels
         self._examples = [example.clone() for example in inputs]
-        self._steps: list[Instruction | _TorchCall] = []
+        self._steps: list[Instruction | _TorchCall | _Pause] = []
         # The tensors that have a step's rows, by their memory. All others are the same each time.
         self._varying = {_memory(example): example for example in self._examples}
         self.inputs: list[Any] = [Recorded(example, self._record) for example in self._examples]
         self.prepared: Any = Recorded(prepared, self._record)
+
+    def after_layer(self, layer: int, residual: Any, update: Any) -> None:
+        """Notes a pause."""
+        self._steps.append(
+            _Pause(layer, residual.example, None if update is None else update.example)
+        )
 
     def finish(self, output: Any, most_rows: int) -> Replay:
         buffers = self._assign_buffers(output.example, most_rows)
@@ -85,16 +122,14 @@ class Recorder:
             return buffer.as_strided((most_rows, *x.shape[1:]), x.stride(), x.storage_offset())
 
         segments: list[Segment] = []
-        all_instructions = []
         for is_torch, steps in groupby(self._steps, lambda step: isinstance(step, _TorchCall)):
             if is_torch:
                 segments += [self._torch_segment(cast(_TorchCall, step), moved) for step in steps]
             else:
-                instructions = [tuple(map(moved, step)) for step in steps]
-                all_instructions += instructions
-                segments.append(partial(self._kernels.run, assemble(instructions)))
+                parts = [getattr(step, "_make", tuple)(map(moved, step)) for step in steps]
+                segments.append(_Compiled(self._kernels, parts))
         inputs = [moved(example) for example in self._examples]
-        return Replay(inputs, segments, moved(output.example), all_instructions)
+        return Replay(inputs, segments, moved(output.example))
 
     def _record(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Recorded | None:
         examples = tuple(x.example if isinstance(x, Recorded) else x for x in arguments)
@@ -117,7 +152,7 @@ class Recorder:
         function = call.function
         target = moved(call.result)
 
-        def segment(rows: int, prepared: Spans) -> None:
+        def segment(rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
             given = arguments.copy()
             for n in varying:
                 given[n] = arguments[n][:rows]
@@ -150,7 +185,7 @@ class Recorder:
                     free[len(buffers[memory])].append(buffers[memory])
         return buffers
 
-    def _memories(self, step: Instruction | _TorchCall) -> Iterator[int]:
+    def _memories(self, step: Instruction | _TorchCall | _Pause) -> Iterator[int]:
         values = (*step.arguments, step.result) if isinstance(step, _TorchCall) else step
         tensors = (x for x in values if isinstance(x, Tensor))
         return (memory for memory in map(_memory, tensors) if memory in self._varying)

@@ -42,6 +42,17 @@ def _pointer(context, builder, array_type, array, index, pointee):
     return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
 
 
+@intrinsic
+def pointer(typing, address, like):
+    """To numbers of the type of the array `like`."""
+    kind = types.CPointer(like.dtype)
+
+    def generate(context, builder, signature, arguments):
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(types.int64, like), generate
+
+
 def splat(builder, value, width):
     vector = ir.Constant(ir.VectorType(value.type, width), None)
     first = builder.insert_element(vector, value, _INT(0))
@@ -56,12 +67,12 @@ def multiply_add(builder, left, right, total):
     return builder.call(fused, [left, right, total])
 
 
-def fetch(builder, pointer):
+def fetch(builder, address):
     """Into the second-level cache. Any address will do."""
     byte = ir.IntType(8).as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(pointer, byte), _INT(0), _INT(2), _INT(1)])
+    builder.call(function, [builder.bitcast(address, byte), _INT(0), _INT(2), _INT(1)])
 
 
 @intrinsic

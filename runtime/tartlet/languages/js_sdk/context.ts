@@ -1,5 +1,5 @@
-import { Pass } from "tartlet:inferlet/forward@1.0.0";
-import * as kv from "tartlet:inferlet/kv@1.0.0";
+import { Pass } from "tartlet:inferlet/forward@1.1.0";
+import * as kv from "tartlet:inferlet/kv@1.1.0";
 import { advance, allMessages, awaitsTurn, type Chat, type Message, NO_CHAT } from "./chat";
 import * as check from "./check";
 import { call, DISPOSE, drop } from "./errors";

@@ -1,4 +1,4 @@
-import { Error as HostError } from "tartlet:inferlet/runtime@1.0.0";
+import { Error as HostError } from "tartlet:inferlet/runtime@1.1.0";
 
 /** `kind` is one of those of the WIT's `error`, such as "invalid-argument" or "context-full". */
 export class TartletError extends Error {

@@ -1,4 +1,4 @@
-import * as sampling from "tartlet:inferlet/sampling@1.0.0";
+import * as sampling from "tartlet:inferlet/sampling@1.1.0";
 import * as check from "./check";
 import { call } from "./errors";
 

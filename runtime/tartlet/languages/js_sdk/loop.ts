@@ -1,6 +1,6 @@
 /** An event loop whose only way to block is the WIT's `wait`. */
 
-import { wait } from "tartlet:inferlet/runtime@1.0.0";
+import { wait } from "tartlet:inferlet/runtime@1.1.0";
 
 const waiters = new Map<bigint, () => void>();
 const early = new Set<bigint>(); // Tickets that were ready before anyone asked.

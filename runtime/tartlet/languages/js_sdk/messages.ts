@@ -1,6 +1,6 @@
 /** The conversation with the client. */
 
-import * as runtime from "tartlet:inferlet/runtime@1.0.0";
+import * as runtime from "tartlet:inferlet/runtime@1.1.0";
 import * as check from "./check";
 import { call, drop } from "./errors";
 import { forget, ready } from "./loop";

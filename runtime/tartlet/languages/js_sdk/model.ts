@@ -1,5 +1,5 @@
-import * as models from "tartlet:inferlet/models@1.0.0";
-import { Tokenizer } from "tartlet:inferlet/tokenize@1.0.0";
+import * as models from "tartlet:inferlet/models@1.1.0";
+import { Tokenizer } from "tartlet:inferlet/tokenize@1.1.0";
 import * as check from "./check";
 import { call } from "./errors";
 

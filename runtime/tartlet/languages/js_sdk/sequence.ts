@@ -1,4 +1,4 @@
-import type * as kv from "tartlet:inferlet/kv@1.0.0";
+import type * as kv from "tartlet:inferlet/kv@1.1.0";
 import * as check from "./check";
 import { call, drop, TartletError } from "./errors";
 

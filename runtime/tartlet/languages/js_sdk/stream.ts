@@ -1,6 +1,6 @@
 /** Generations: decode loops that stay in the backend, and what they give. */
 
-import { type Candidates, Generation } from "tartlet:inferlet/forward@1.0.0";
+import { type Candidates, Generation } from "tartlet:inferlet/forward@1.1.0";
 import * as check from "./check";
 import { call, drop, TartletError, translate } from "./errors";
 import { Grammar } from "./grammar";

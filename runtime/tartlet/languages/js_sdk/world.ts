@@ -1,6 +1,6 @@
 /** The component's exports, around the inferlet's module. */
 
-import type { Failure } from "tartlet:inferlet/runtime@1.0.0";
+import type { Failure } from "tartlet:inferlet/runtime@1.1.0";
 import { bind, type Schema, schemaOf } from "./arguments";
 import * as check from "./check";
 import { TartletError, translate } from "./errors";

@@ -20,7 +20,7 @@ SIZE = 32
 MAX_ELEMENTS = 1 << 21  # In a list from a guest: each costs the host 32 bytes.
 MAX_OBJECTS = 1 << 17  # In a list of strings, which are converted one by one.
 _WORDS = Struct("<B7xQQQ")
-_NUMBERS = {"bool": "?", "u8": "B", "u32": "I", "u64": "Q", "f32": "f", "f64": "d"}
+_NUMBERS = {"bool": "?", "u8": "B", "u32": "I", "u64": "Q", "s64": "q", "f32": "f", "f64": "d"}
 assert sizeof(_ffi.wasmtime_component_val_t) == SIZE
 
 _out = (c_void_p * 2)()

@@ -1,0 +1,1 @@
+"""Hooks as data: their graphs, the checker, and the limits. Workers and backends share this."""

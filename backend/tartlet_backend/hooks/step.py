@@ -1,0 +1,154 @@
+"""All hooks of one step: between the layers, and around the draw."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tartlet_backend.graph.types import BOOL, FLOAT, Record
+from tartlet_backend.hooks.group import Carried, Group, joined, select
+from tartlet_backend.hooks.operations import Operations
+from tartlet_backend.hooks.outcome import Outcome, download
+
+EMBEDDING = -1  # As a layer.
+quietly = np.errstate(all="ignore")
+
+
+class StepHooks:
+    """Its methods are called in their order here. They take and give the executor's arrays."""
+
+    def __init__(self, groups: list[Group], operations: Operations, feeds: list[int]) -> None:
+        """`feeds` has the plan's FEED of each row."""
+        self._groups = groups
+        self._operations = operations
+        self._at_readouts = [group for group in groups if group.members[0].draw]
+        self.readouts = [member.readout for g in self._at_readouts for member in g.members]
+        self._places: dict[Group, Any] = {}  # Each one's rows among those that are drawn again.
+        # By layer: groups, each with the numbers of its hooks there.
+        self._work: defaultdict[int, dict[Group, list[int]]] = defaultdict(dict)
+        for group in groups:
+            for layer in group.chain.layers:
+                self._work[layer][group] = []
+            for number, hook in enumerate(group.chain.hooks):
+                if hook.graph.layer is not None:
+                    self._work[hook.graph.layer].setdefault(group, []).append(number)
+        self._feeds = list(self._find_feeds(feeds))
+        # Those after which the model must pause.
+        self.layers = {*self._work, *([EMBEDDING] if self._feeds else [])}
+
+    @quietly
+    def after_layer(self, layer: int, residual: Any, update: Any) -> None:
+        """The layer's output is their sum. For the embedding there is no update."""
+        if layer not in self.layers:
+            return
+        operations = self._operations
+        residual = operations.adopt(residual)
+        update = None if update is None else operations.adopt(update)
+        for rows, vectors, when in self._feeds if layer == EMBEDDING else ():
+            residual[rows] = operations.xp.where(when[:, None], vectors, residual[rows])
+        # A row's residual hooks come first, since its logits hooks read what they leave.
+        for group, numbers in self._work[layer].items():
+            rows = group.rows
+            output = (
+                operations.copy(residual[rows]) if update is None else residual[rows] + update[rows]
+            )
+            group.stream = output
+            for number in numbers:
+                group.run_hook(number)
+            if group.stream is not output:
+                residual[rows] = group.stream
+                update[rows] = 0
+            if layer in group.chain.layers:
+                group.layers[layer] = group.stream
+
+    @quietly
+    def before_draw(self, scores: Any, numbers: list[int], logits: Any, normalisers: Any) -> Any:
+        """This and the next are a `sampling.reader.LogitsHooks`."""
+        operations = self._operations
+        scores, logits, normalisers = map(operations.adopt, (scores, logits, normalisers))
+        places = {number: place for place, number in enumerate(numbers)}
+        changed = []
+        for group in self._at_readouts:
+            readouts = [member.readout for member in group.members]
+            self._places[group] = own = select(operations, [places[n] for n in readouts])
+            group.model_logits = partial(self._model_logits, logits, normalisers, readouts)
+            group.stream = given = operations.convert(scores[own], FLOAT)
+            for number in range(len(group.chain.hooks)):
+                group.run_hook(number)
+            if group.stream is not given:
+                changed.append(group)
+        if len(changed) == 1 and len(changed[0].members) == len(numbers):
+            return operations.release(changed[0].stream)
+        if changed:  # A hook may still read the old ones.
+            scores = operations.copy(scores)
+        for group in changed:
+            scores[self._places[group]] = group.stream
+        return operations.release(scores)
+
+    @quietly
+    def after_draw(self, tokens: Any, logprobs: Any) -> None:
+        operations = self._operations
+        tokens = operations.adopt(tokens)
+        logprobs = operations.convert(operations.adopt(logprobs), FLOAT)
+        for group, own in self._places.items():
+            group.resume(tokens[own], logprobs[own])
+
+    def carry(self) -> dict[tuple[int, bool], tuple[Carried, int]]:
+        """For the next step: by a row's owner, and by whether its hooks are logits hooks."""
+        carried = {}
+        for group in self._groups:
+            draw = group.members[0].draw
+            remembers = group.chain.recent > 1 or group.chain.pasts or group.fed
+            if remembers and (not draw or draw.is_made):
+                state = group.carry(partial(self._newest, group))
+                for number, member in enumerate(group.members):
+                    carried[member.owner, bool(draw)] = state, number
+        return carried
+
+    def download(self) -> Callable[[], Outcome]:
+        """Starts the copies. What it returns waits for them."""
+        return download(self._groups, self._operations)
+
+    def _find_feeds(self, feeds: list[int]) -> Any:
+        """The rows whose input may be a vector that has not reached the host."""
+        for group in self._at_readouts:
+            for carried, rows, members in group.runs() if "feed" in group.chain.effects else ():
+                pairs = [
+                    (m.row, r) for m, r in zip(members, rows, strict=False) if feeds[m.row] >= 0
+                ]
+                if carried and carried.feed and pairs:
+                    targets, sources = (
+                        select(self._operations, list(x)) for x in zip(*pairs, strict=True)
+                    )
+                    yield targets, *(x[sources] for x in carried.feed)
+
+    def _model_logits(self, logits: Any, normalisers: Any, readouts: list[int]) -> tuple[Any, Any]:
+        operations = self._operations
+        rows = select(operations, readouts)
+        return operations.convert(logits[rows], FLOAT), operations.convert(normalisers[rows], FLOAT)
+
+    def _newest(self, group: Group, record: Record) -> tuple[Any, NDArray[np.bool_]]:
+        """What was recorded for a group's rows: by itself, or by residual hooks of those rows."""
+        operations = self._operations
+        if record in group.chain.records:
+            return group.records[record.name], np.ones(len(group.members), BOOL)
+        recorders = {
+            member.row: (other, number)
+            for other in self._groups
+            if record in other.chain.records and other not in self._at_readouts
+            for number, member in enumerate(other.members)
+        }
+        sources = [recorders.get(member.row, (None, 0)) for member in group.members]
+        parts = []
+        for other, run in groupby(sources, lambda source: source[0]):
+            rows = [number for _, number in run]
+            if other:
+                parts.append(other.records[record.name][select(operations, rows)])
+            else:  # The token came before the hook that records.
+                dtype, shape = record.type
+                parts.append(operations.upload(np.zeros((len(rows), *shape), dtype)))
+        return joined(operations, parts), np.array([bool(other) for other, _ in sources])

@@ -1,0 +1,40 @@
+"""Answer by contrasting the last layer with an earlier one: DoLa (Chuang et al., 2024).
+
+At each token, the candidate layer whose prediction differs most from the last layer's, by the
+Jensen-Shannon divergence, is subtracted from it. Only tokens that are at least `alpha` times as
+likely as the likeliest stay. A layer predicts through the final norm and the head.
+"""
+
+from typing import Annotated, Any
+
+from tartlet_sdk import Context, Hook, InvalidArgument, Sampler, xp
+
+
+def dola(at: Any, layers: list[int], alpha: float) -> Any:
+    mature = at.logprobs
+    early = xp.log_softmax(at.unembed(xp.stack([at.layer(k) for k in layers])))
+    middle = xp.log((xp.exp(mature) + xp.exp(early)) / 2 + 1e-30)
+    divergence = xp.exp(mature) * (mature - middle) + xp.exp(early) * (early - middle)
+    chosen = xp.argmax(xp.sum(divergence, axis=1))
+    at.record(layer=xp.take(layers, chosen))
+    is_plausible = at.logits >= xp.max(at.logits) + xp.log(alpha)
+    return xp.where(is_plausible, at.logits - early[chosen], -xp.inf)
+
+
+async def main(
+    prompt: Annotated[str | None, "the user's message"] = None,
+    messages: Annotated[list[dict[str, Any]] | None, "a conversation, before any prompt"] = None,
+    layers: Annotated[list[int] | None, "the candidates; else up to 7 of the upper half"] = None,
+    alpha: Annotated[float, "how likely a token must be, beside the likeliest"] = 0.1,
+    repetition_penalty: Annotated[float, "the paper needs one; 1 is off"] = 1.2,
+    max_tokens: Annotated[int, "the most tokens in the answer"] = 256,
+) -> dict[str, Any]:
+    if not 0 < alpha <= 1:
+        raise InvalidArgument(f"alpha is {alpha}, but must be above 0 and at most 1.")
+    context = Context().extend(messages, prompt)
+    count = context.model.layers
+    candidates = layers or list(range((count - 1) // 2, max(1, count - 1), 2))[-7:]
+    context.set_hooks([Hook.logits(dola, layers=candidates, alpha=alpha)])
+    sampler = Sampler(0, repetition_penalty=repetition_penalty)
+    reply = await context.generate(max_tokens, sampler=sampler)
+    return {"text": reply.text, "layers": [step.records["layer"] for step in reply.steps]}

@@ -1,0 +1,168 @@
+"""Hooks in the engine's steps: on every kind of kernel, with overlap, and beside plain rows."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import inner
+import reference
+from devices import KERNELS, start
+from hooking import recorded, set_hooks
+from tartlet_backend.graph.types import Cost
+from tartlet_sdk import Array, Hook, xp
+
+PROMPT = list(range(20, 38))
+VECTOR = torch.linspace(-2, 2, 64)
+KNOWN = {"shaping": {"banned": range(310, 320)}}  # Here the padding counts as tokens.
+
+
+def hooked(driver, tokens, *hooks, **options):
+    set_hooks(driver, sequence := driver.create(**options), hooks, **options)
+    driver.append(sequence, tokens)
+    return sequence
+
+
+def shift(at, by):
+    return at.hidden + by * Array(VECTOR.tolist())
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_mixed_batch_decodes_as_transformers_does(llama, kernels):
+    def remembering(at):
+        """Bans its last three tokens, and adds up the sizes of a layer's outputs."""
+        banned = xp.scatter_max(len(at.logits), at.recent(3), 1) > 0
+        token, _ = yield xp.where(banned | (xp.arange(320) >= 310), -xp.inf, at.logits)
+        at.record(total=at.past("total", 2, 0.0)[-1] + xp.sum(abs(at.layer(0))), drawn=token)
+
+    def feeding(at):
+        at.feed(at.embed(xp.argmax(at.logits[:310])) * 0.5 + at.embedding, at.index % 2 == 0)
+
+    driver = start(llama, kernels)
+    if kernels == "triton":
+        driver.engine.executor.record(lambda work: work, sizes=(1, 3, 8))
+    sequences = [
+        driver.create(PROMPT[:5]),
+        hooked(driver, PROMPT[:5], Hook.residual(0, shift, by=1)),
+        hooked(driver, PROMPT[:3], Hook.logits(remembering)),
+        hooked(driver, PROMPT[:4], Hook.residual(0, shift, by=-2.0)),
+        hooked(driver, PROMPT[:5], Hook.logits(feeding)),
+        hooked(driver, PROMPT[:2], Hook.logits(remembering)),
+    ]
+    counts = [6, 6, 4, 3, 6, 6]
+    requests = [driver.generate(s, n, KNOWN) for s, n in zip(sequences, counts, strict=True)]
+    plain, up, short, down, fed, long = driver.finish(*requests)
+    assert driver.engine.scheduler.pool.epoch == 0
+
+    assert plain.tokens == reference.greedy(llama, PROMPT[:5], 6)
+    for result, by, length in (up, 1, 5), (down, -2, 4):
+        with inner.changing(llama, {0: lambda x, by=by: x + by * VECTOR}):
+            assert result.tokens == inner.greedy(llama, PROMPT[:length], len(result.tokens))
+    for result, length in (short, 3), (long, 2):
+        ban = lambda logits, tokens: logits.index_fill(0, torch.tensor(tokens[-3:]), -torch.inf)  # noqa: E731
+        expected = inner.greedy(llama, PROMPT[:length], len(result.tokens), ban)
+        assert result.tokens == expected == recorded(result, "drawn", "int64")[:, 0].tolist()
+        sizes = inner.outputs(llama, PROMPT[:length] + expected)[0].abs().sum(-1)[length - 1 : -1]
+        np.testing.assert_allclose(recorded(result, "total")[:, 0], sizes.cumsum(0), 1e-4)
+    table = reference.model(llama).model.embed_tokens.weight.detach()
+    inputs = table[PROMPT[:5]]
+    for index, token in enumerate(fed.tokens, 4):
+        assert token == inner.logits(llama, embeddings=inputs).argmax()
+        vector = table[token] if index % 2 else table[token] * 0.5 + inputs[-1]
+        inputs = torch.cat([inputs, vector[None]])
+    driver.close()
+
+
+@pytest.mark.parametrize("kernels", ["torch", "recorded"])
+def test_hooks_see_float32_in_a_model_of_16_bits(llama, kernels):
+    def look(at):
+        at.record(ours=at.unembed(at.layer(1)), theirs=at.logits)
+
+    driver = start(llama, kernels, "bfloat16")
+    sequence = hooked(driver, PROMPT, Hook.residual(1, shift, by=1), Hook.logits(look))
+    (result,) = driver.finish(driver.generate(sequence, 3))
+    np.testing.assert_allclose(recorded(result, "ours"), recorded(result, "theirs"), atol=0.1)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_nan_fails_those_who_share_its_token_and_reaches_no_one_else(llama, overlap):
+    def breaks_at(at, index):
+        return at.hidden / (at.index != index)
+
+    driver = start(llama, "recorded", overlap=overlap)
+    root = driver.create(PROMPT)
+    set_hooks(driver, root, [Hook.residual(0, breaks_at, index=20)], start=18)
+    driver.append(root, [5] * 5)
+    forks = [driver.fork(root, length) for length in (23, 23, 22, 20)]
+    driver.append(forks[1], [6] * 20)
+    late = hooked(driver, PROMPT, Hook.residual(0, breaks_at, index=20))
+    requests = [driver.generate(each, 1, KNOWN) for each in forks]
+    others = [driver.generate(each, 9, KNOWN) for each in (late, driver.create(PROMPT))]
+    *broken, before, cut_short, plain = driver.finish(*requests, *others)
+    again = driver.finish(driver.forward(root))
+    for result in *broken, cut_short, *again:
+        assert result.error.kind == "invalid-argument" and "breaks_at" in result.error.message
+        assert "index 20" in result.error.message
+    assert before.tokens == reference.greedy(llama, [*PROMPT, 5, 5], 1)
+    assert plain.tokens == reference.greedy(llama, PROMPT, 9)
+    assert cut_short.tokens == plain.tokens[:3]
+    driver.close()
+
+
+@pytest.mark.parametrize("limit", [Cost(30, 1 << 30, 0), Cost(999, 2000, 0)])
+def test_a_step_runs_a_bounded_amount_of_hooks_and_all_get_their_turn(llama, limit):
+    def ban(at, n):
+        return xp.where(xp.arange(320) < at.recent(n)[-1] % 7 + 100, at.logits, -xp.inf)
+
+    driver, plans = start(llama, "recorded"), []
+    scheduler, launch = driver.engine.scheduler, driver.engine.executor.launch
+    scheduler.budget = replace(scheduler.budget, hooks=limit)
+    driver.engine.executor.launch = lambda plan: plans.append(plan) or launch(plan)
+    runs = [driver.open_run() for _ in range(6)]
+    hooks = [Hook.logits(ban, n=n) for n in range(2, 8)]
+    requests = [
+        driver.generate(hooked(driver, PROMPT[:3], hook, run=run), 8)
+        for hook, run in zip(hooks, runs, strict=True)
+    ]
+    plain = driver.generate(driver.create(PROMPT[:3]), 12)
+    for _ in range(13):
+        driver.step()
+    assert driver.results[plain].done and all(driver.results[each].tokens for each in requests)
+    expected = inner.greedy(llama, PROMPT[:3], 8, lambda x, tokens: x[: tokens[-1] % 7 + 100])
+    assert [result.tokens for result in driver.finish(*requests)] == [expected] * 6
+    assert max(len(plan.hooks) for plan in plans) < 3
+
+
+def test_a_failed_step_is_tried_again_with_the_same_past(llama):
+    def count(at):
+        at.record(count=at.past("count", 1, 0)[0] + 1, before=at.recent(2)[0])
+
+    driver = start(llama, "recorded")
+    request = driver.generate(hooked(driver, PROMPT, Hook.logits(count)), 8)
+    for _ in range(4):
+        driver.step()
+    executor = driver.engine.executor
+    executor.launch = lambda plan: (delattr(executor, "launch"), 1 / 0)
+    (result,) = driver.finish(request)
+    assert driver.engine.scheduler.pool.epoch
+    assert recorded(result, "count", "int64")[:, 0].tolist() == list(range(1, 9))
+    assert recorded(result, "before", "int64")[:, 0].tolist() == PROMPT[-2:] + result.tokens[:-2]
+
+
+def test_equal_arrays_are_held_once_and_a_run_leaves_room_for_others(llama):
+    def hook(fill):
+        table = Array(np.full((64, 100), fill, np.float32))
+        return Hook.residual(0, lambda at: at.record(x=at.hidden @ table))
+
+    driver = start(llama, array_bytes=4 * 25600)
+    arrays, runs = driver.engine.held_arrays, [driver.open_run() for _ in range(3)]
+    sequences = [hooked(driver, PROMPT, hook(1), run=run) for run in runs]
+    assert arrays.used == 25600
+    sequences += [hooked(driver, PROMPT, hook(fill), run=runs[0]) for fill in (2, 3)]
+    sequences.append(hooked(driver, PROMPT, hook(3), run=driver.open_run()))
+    results = driver.finish(*(driver.forward(each, readouts=[3]) for each in sequences))
+    assert [result.error.kind for result in results] == ["", "", "", "", "out-of-memory", ""]
+    assert "--array-memory" in results[4].error.message
+    driver.close()
+    assert arrays.used == 0
