@@ -1,4 +1,4 @@
-"""The hooks' techniques on transformers: its own processors where it has them, else batched torch."""
+"""The hooks' techniques on transformers: with its own processors, or else in torch."""
 
 import copy
 import math

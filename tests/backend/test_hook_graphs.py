@@ -265,6 +265,18 @@ def test_the_edges_of_arithmetic_are_as_in_numpy(kind):
     assert found["tenth"] == 199
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_sums_of_a_square_matrix_broadcast_along_its_rows(kind):
+    def both(m, x):
+        square = x[:600, None] * x[600:]
+        return m.max(square - m.sum(square, axis=1), axis=1)
+
+    logits = np.random.default_rng(0).integers(-9, 9, (1, VOCAB)).astype(np.float32)
+    hook = Hook.logits(lambda at: at.record(found=both(xp, at.logits)))
+    (records,) = run(kind, [traced(hook, SIZES)], logits)
+    assert records["found"].tolist() == both(np, logits[0]).tolist()
+
+
 def test_the_hash_is_that_of_the_contract():
     assert (xp.hash(0, 0), xp.hash(42, -1)) == (10946269 / 2**24, 15945705 / 2**24)
     assert xp._split_mix(0) == 0xE220A8397B1DCDAF
@@ -286,6 +298,8 @@ def random_graph(rng):
             text = text if name in graph._TAKE_TEXT else ""
         if name == "data":
             sizes = []
+        if name == "past":  # A list of hooks would refuse two types under one name.
+            text = str(len(built.nodes))
         before = len(built.nodes), built.cost
         try:
             dtype, _ = built.add(Node(name, tuple(inputs), tuple(sizes), text))

@@ -145,10 +145,11 @@ def test_the_tutorial_takes_one_file_through_all_four_steps(client, llama, tmp_p
     assert (tmp_path / "twice.py").read_text() in page.read_text() and TEMPLATE in page.read_text()
 
 
-def test_the_example_of_the_readme_runs(smol):
-    example = ROOT / "examples/likeliest.py"
+@pytest.mark.parametrize("name", ["likeliest", "near_the_top"])
+def test_an_example_of_the_readme_runs(smol, name):
+    example = ROOT / f"examples/{name}.py"
     assert example.read_text() in (ROOT / "README.md").read_text()
-    assert smol.client.run(example, question="What is the capital of France?", n=2).strip()
+    assert smol.client.run(example, question="What is the capital of France?").strip()
 
 
 def test_the_docs_name_every_setting_and_library_inferlet():

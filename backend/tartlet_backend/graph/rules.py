@@ -207,7 +207,8 @@ def _take_along_axis(node: Node, types: list[Type]) -> Typed:
 def _top_k(node: Node, types: list[Type]) -> Typed:
     leading = _leading(node, types[0])
     (k,) = node.sizes
-    if not 0 < k <= (most := min(MAX_TOP_K, types[0].shape[-1])):
+    most = min(MAX_TOP_K, types[0].shape[-1])
+    if not 0 < k <= most:
         raise invalid(f"k is {k:,}, but must be from 1 to {most:,}. For more, use xp.quantile.")
     return Typed(Type(INT, (*leading, k)), (_common(types, INT),))
 

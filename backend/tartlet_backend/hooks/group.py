@@ -61,16 +61,17 @@ class Group:
         self._operations = shared.operations
         self.rows = select(self._operations, [member.row for member in members])
 
-        self.stream: Any = None  # The logits or the vectors, as the hooks so far have left them.
+        self.current: Any = None  # The logits or the vectors, as the hooks so far have left them.
         self.layers: dict[int, Any] = {}  # Outputs, with the embedding as -1.
-        self.model_logits: Callable[[], tuple[Any, Any]]  # With their normalisers.
+        self.readout_logits: Any = None  # Both are the model's, for all readouts of the step.
+        self.readout_normalisers: Any = None
         self.drawn: tuple[Any, Any]
         self.records: dict[str, Any] = {}
         self.checks: list[tuple[int, Any]] = []  # A hook's number, and whether each row is sound.
         self.stops: list[tuple[int, Any]] = []
         self.fed: tuple[Any, Any] | None = None
         self._number = 0  # Of the hook that runs,
-        self._input: Any = None  # and the stream as it has found it.
+        self._input: Any = None  # and `current` as it has found it.
         self._noises = 0
         self._paused: list[tuple[int, list[Any]]] = []
 
@@ -78,7 +79,7 @@ class Group:
         """Up to its draw."""
         program = self._programs[number]
         self._number = number
-        self._input = self.stream
+        self._input = self.current
         values = program.start(self, self._data[number])
         run(program.before_draw, values)
         draw = self.members[0].draw
@@ -119,13 +120,14 @@ class Group:
         is_own = number == self.chain.hooks[self._number].graph.layer
         return self._input if is_own else self.layers[number]
 
-    def hidden(self) -> Any:
+    def stream(self) -> Any:
         return self._input
 
-    logits = hidden
+    def model_logits(self) -> Any:
+        return self._of_readouts(self.readout_logits)
 
-    def logprobs(self) -> Any:
-        return self._logprobs
+    def normaliser(self) -> Any:
+        return self._of_readouts(self.readout_normalisers)
 
     def temperature(self) -> Any:
         return self._upload([m.draw.temperature for m in self.members if m.draw], FLOAT)
@@ -167,11 +169,9 @@ class Group:
 
     # What a graph does.
 
-    def result(self, value: Any) -> None:
-        operations = self._operations
-        settle = operations.settle_logits if self.members[0].draw else operations.settle_vectors
-        self.stream, sound = settle(self._input, self._of_all(value))
-        self.checks.append((self._number, sound))
+    def result(self, value: Any, is_sound: Any) -> None:
+        self.current = self._of_all(value)
+        self.checks.append((self._number, self._of_all(is_sound)))
 
     def record(self, value: Any, name: str) -> None:
         self.records[name] = self._of_all(value)
@@ -179,18 +179,14 @@ class Group:
     def stop(self, when: Any) -> None:
         self.stops.append((self._number, self._of_all(when)))
 
-    def feed(self, vectors: Any, when: Any) -> None:
-        xp = self._operations.xp
-        vectors = self._of_all(vectors)
+    def feed(self, vectors: Any, is_sound: Any, when: Any) -> None:
+        """A later one takes the place of an earlier one."""
         when = self._of_all(when)
-        others, any_other = self.fed or (xp.zeros_like(vectors), xp.zeros_like(when))
-        vectors, sound = self._operations.settle_vectors(others, vectors)
-        self.checks.append((self._number, sound | ~when))
-        self.fed = xp.where(when[:, None], vectors, others), when | any_other
-
-    @cached_property
-    def _logprobs(self) -> Any:
-        return self._operations.logprobs(*self.model_logits())
+        self.checks.append((self._number, is_sound | ~when))
+        if self.fed:
+            vectors = self._operations.xp.where(when[:, None], vectors, self.fed[0])
+            when = when | self.fed[1]
+        self.fed = self._of_all(vectors), when
 
     @cached_property
     def _recent(self) -> Any:
@@ -238,6 +234,10 @@ class Group:
     def _through(self, function: Callable[[Any], Any], rows: Any, shape: Any) -> Any:
         operations = self._operations
         return operations.adopt(function(operations.release(rows))).reshape(*shape, -1)
+
+    def _of_readouts(self, values: Any) -> Any:
+        rows = select(self._operations, [member.readout for member in self.members])
+        return self._operations.convert(values[rows], FLOAT)
 
     def _of_all(self, value: Any) -> Any:
         return self._operations.expand(value, len(self.members))

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tartlet_backend.graph.graph import Graph
 from tartlet_backend.graph.types import FLOAT, Type
+from tartlet_backend.hooks.lowering import LOWEST_LOGPROB, Lowered
 from tartlet_backend.sampling.arrays import Key
 
-LOWEST_LOGPROB = -1e4  # Stands for an impossible token. Its square still sums in float32.
-LARGEST_HIDDEN = 1e15  # The next norm would overflow soon above this.
 # A q such as 0.1 is a little too large in float32, and would pass the element that it means.
 QUANTILE_SLACK = 1 - 2.0**-24
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -42,11 +40,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 class Fused(NamedTuple):
-    """One function in place of a node and some of those that only it uses."""
+    """One function in place of several nodes. It gives the values that others use."""
 
     function: Callable[..., Any]
     inputs: tuple[int, ...]
-    absorbed: set[int]
+    outputs: tuple[int, ...]
 
 
 class Operations:
@@ -60,9 +58,9 @@ class Operations:
         function: Callable[..., Any] = getattr(self, operation, None) or getattr(self.xp, operation)
         return function
 
-    def fuse(self, graph: Graph) -> dict[int, Fused]:
-        """By the number of the node whose value each gives."""
-        return {}
+    def fuse(self, graph: Lowered, numbers: list[int]) -> list[int | Fused]:
+        """The work for these nodes, in the order in which it must be done."""
+        return list(numbers)
 
     # Between these arrays, the executor's and the host's.
 
@@ -250,19 +248,6 @@ class Operations:
 
     def hash(self, a: Any, b: Any) -> Any:
         return self.convert(split_mix(split_mix(a) + b) >> 40 & 0xFFFFFF, FLOAT) * 2.0**-24
-
-    def logprobs(self, logits: Any, normalisers: Any) -> Any:
-        return (logits - normalisers[:, None]).clip(min=LOWEST_LOGPROB)
-
-    def settle_logits(self, before: Any, after: Any) -> tuple[Any, Any]:
-        """What was -inf stays so. Also gives whether each row is free of NaN and +inf."""
-        logits = self.xp.where(before == -np.inf, before, after)
-        return logits, self.max(logits) < np.inf
-
-    def settle_vectors(self, before: Any, after: Any) -> tuple[Any, Any]:
-        """A row that is out of bounds stays as it was, since NaN could reach earlier tokens."""
-        sound = self.max(abs(after)) < LARGEST_HIDDEN
-        return self.xp.where(sound[:, None], after, before), sound
 
     def _alike(self, *arrays: Any) -> list[Any]:
         rows = max(map(len, arrays))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tartlet_backend.hooks.group import Group, select
-from tartlet_backend.hooks.operations import LARGEST_HIDDEN, Operations
+from tartlet_backend.hooks.lowering import LARGEST_HIDDEN
+from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.plan.hooks import NO_READOUT, Effects
 
 Outcome = tuple[dict[int, Effects], dict[int, str]]  # By readout; and faults in the layers, by row.

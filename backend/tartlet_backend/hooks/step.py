@@ -56,14 +56,14 @@ class StepHooks:
             output = (
                 operations.copy(residual[rows]) if update is None else residual[rows] + update[rows]
             )
-            group.stream = output
+            group.current = output
             for number in numbers:
                 group.run_hook(number)
-            if group.stream is not output:
-                residual[rows] = group.stream
+            if group.current is not output:
+                residual[rows] = group.current
                 update[rows] = 0
             if layer in group.chain.layers:
-                group.layers[layer] = group.stream
+                group.layers[layer] = group.current
 
     @quietly
     def before_draw(self, scores: Any, numbers: list[int], logits: Any, normalisers: Any) -> Any:
@@ -75,18 +75,19 @@ class StepHooks:
         for group in self._at_readouts:
             readouts = [member.readout for member in group.members]
             self._places[group] = own = select(operations, [places[n] for n in readouts])
-            group.model_logits = partial(self._model_logits, logits, normalisers, readouts)
-            group.stream = given = operations.convert(scores[own], FLOAT)
+            group.readout_logits = logits
+            group.readout_normalisers = normalisers
+            group.current = given = operations.convert(scores[own], FLOAT)
             for number in range(len(group.chain.hooks)):
                 group.run_hook(number)
-            if group.stream is not given:
+            if group.current is not given:
                 changed.append(group)
         if len(changed) == 1 and len(changed[0].members) == len(numbers):
-            return operations.release(changed[0].stream)
+            return operations.release(changed[0].current)
         if changed:  # A hook may still read the old ones.
             scores = operations.copy(scores)
         for group in changed:
-            scores[self._places[group]] = group.stream
+            scores[self._places[group]] = group.current
         return operations.release(scores)
 
     @quietly
@@ -125,11 +126,6 @@ class StepHooks:
                         select(self._operations, list(x)) for x in zip(*pairs, strict=True)
                     )
                     yield targets, *(x[sources] for x in carried.feed)
-
-    def _model_logits(self, logits: Any, normalisers: Any, readouts: list[int]) -> tuple[Any, Any]:
-        operations = self._operations
-        rows = select(operations, readouts)
-        return operations.convert(logits[rows], FLOAT), operations.convert(normalisers[rows], FLOAT)
 
     def _newest(self, group: Group, record: Record) -> tuple[Any, NDArray[np.bool_]]:
         """What was recorded for a group's rows: by itself, or by residual hooks of those rows."""

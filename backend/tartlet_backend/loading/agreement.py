@@ -6,12 +6,16 @@ So this also compiles them all.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tartlet_backend.graph.graph import checked_graph
+from tartlet_backend.graph.types import FLOAT, ModelSizes, Node
+from tartlet_backend.hooks.program import Program, run
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.kv.page import RESERVED_BLOCKS
 from tartlet_backend.layers.rope import Rope
@@ -94,22 +98,25 @@ class _Cases:
         return outputs
 
     def hook_operations(self) -> Outputs:
-        """Those that pass over a whole vocabulary."""
-        logits = (self._random(self._rows, max(2000, self._vocab_size)) * 3).numpy()
+        """Those that pass over a whole vocabulary, as one graph."""
+        width = max(2000, self._vocab_size)
+        logits = (self._random(self._rows, width) * 3).numpy()
+        nodes = [Node("logits"), Node("softmax", (0,)), Node("data", text=FLOAT), Node("log", (1,))]
+        nodes += [Node("entropy", (0,)), Node("std", (3,), (0,)), Node("quantile", (0, 2))]
+        nodes += [Node("maximum", (0, 5))]
+        nodes += [Node("record", (number,), (), str(number)) for number in range(3, len(nodes))]
+        graph = checked_graph(ModelSizes(width, 0, 0), None, tuple(nodes))
 
         def outputs(kernels: Kernels) -> list[Tensor]:
             operations = kernels.hook_operations()
-            x = operations.upload(logits)
-            tokens = operations.arange(logits.shape[1])
-            results = [
-                operations.log_softmax(x),
-                operations.entropy(x),
-                operations.std(x, 0),
-                operations.quantile(x, operations.upload(np.array([0.25], np.float32))),
-                operations.hash(tokens[:, 7:8], tokens),
-                operations.settle_logits(x, operations.logprobs(x, x[:, 0]))[0],
-            ]
-            return [operations.release(result) for result in results]
+            found: dict[str, Tensor] = {}
+            at = SimpleNamespace(
+                stream=lambda: operations.upload(logits),
+                record=lambda value, name: found.update({name: operations.release(value)}),
+            )
+            program = Program(graph, operations)
+            run(program.before_draw, program.start(at, [operations.upload(np.array([0.3], FLOAT))]))
+            return [found[name] for name in sorted(found)]
 
         return outputs
 

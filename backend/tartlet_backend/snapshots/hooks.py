@@ -12,7 +12,7 @@ from tartlet_backend.graph import history
 from tartlet_backend.graph.graph import check_name
 from tartlet_backend.graph.hooks import start_digest
 from tartlet_backend.graph.types import BOOL, FLOAT, INT, ModelSizes, Record, Type
-from tartlet_backend.hooks.operations import LARGEST_HIDDEN
+from tartlet_backend.hooks.lowering import LARGEST_HIDDEN
 from tartlet_backend.protocol import TartletError, snapshot
 from tartlet_backend.protocol import backend_pb2 as pb
 

@@ -19,7 +19,7 @@ from tartlet_backend.sampling.arrays import RESULT_FIELDS
 NORM, PRODUCT, ROPE, ATTEND, SILU, LORA, STEER, SAMPLE = range(8)
 FIELDS = 13
 _ENDLESS = 1 << 32
-_NOT_COMPILED_IN = ("vectors", "hook_operations", "recording", "cache")
+_NOT_COMPILED_IN = ("vectors", "fusion", "hook_operations", "recording", "cache")
 
 
 @inner

@@ -43,17 +43,22 @@ class _Compiled:
     def __init__(self, kernels: NumbaKernels, steps: list[Instruction | _Pause]) -> None:
         self._kernels = kernels
         self._instructions: list[Instruction] = []  # They keep their tensors alive.
-        self._pauses: list[tuple[int, _Pause]] = []
+        self._pauses: list[tuple[int, int, Any, Any]] = []  # Each after so many instructions.
         for step in steps:
             if isinstance(step, _Pause):
-                self._pauses.append((len(self._instructions), step))
+                tensors = (
+                    step.residual,
+                    step.update,
+                )  # Between two layers, each call into torch is slow.
+                residual, update = (None if x is None else x.numpy() for x in tensors)
+                self._pauses.append((len(self._instructions), step.layer, residual, update))
             else:
                 self._instructions.append(step)
         self._table = assemble(self._instructions)
 
     def __call__(self, rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
         done = 0
-        for end, (layer, residual, update) in self._pauses if hooks else ():
+        for end, layer, residual, update in self._pauses if hooks else ():
             if hooks and layer in hooks.layers:
                 self._kernels.run(self._table[done:end], rows, prepared)
                 hooks.after_layer(layer, residual[:rows], None if update is None else update[:rows])

@@ -1,7 +1,7 @@
-"""Passes over long vectors for hooks, a vector for each thread at a time.
+"""Passes over vectors, for hooks. They are compiled once for all graphs, and driven by tables.
 
-They are compiled once, for all graphs. Elementwise operations come as a list of instructions, which
-run on a block that fits the first-level cache before the next block is read.
+Elementwise operations come as a list of instructions, which all run on a block that fits the
+first-level cache before the next block is read.
 """
 
 import hashlib
@@ -10,26 +10,34 @@ from pathlib import Path
 import numpy as np
 from numba import carray, njit
 
-from tartlet_backend.hooks.operations import LOWEST_LOGPROB, QUANTILE_SLACK
+from tartlet_backend.hooks.lowering import LOWEST_LOGPROB
+from tartlet_backend.hooks.operations import QUANTILE_SLACK
 from tartlet_backend.kernels.cpu.simd import exp, f32, inner, pointer, power_of_two
 from tartlet_backend.kernels.cpu.threads import on_threads, thread_range
 
-ELEMENTWISE, STD, SOFTMAX, LOG_SOFTMAX, ENTROPY, QUANTILE, HASH, LOGPROBS, SETTLE = range(9)
+ELEMENTWISE, HASH, MAX, MIN, SUM, MEAN, STD, DOT, SOFTMAX, LOG_SOFTMAX, ENTROPY, QUANTILE = range(
+    12
+)
+PASSES = {"max": MAX, "min": MIN, "sum": SUM, "mean": MEAN, "std": STD, "matmul": DOT}
+PASSES |= {"softmax": SOFTMAX, "log_softmax": LOG_SOFTMAX, "entropy": ENTROPY, "quantile": QUANTILE}
 INSTRUCTIONS = (
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "less_equal"),
     *("greater", "greater_equal", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor"),
-    *("where", "negative", "abs", "sqrt", "exp", "sigmoid", "isfinite", "bitwise_invert", "astype"),
+    *("where", "negative", "abs", "sqrt", "exp", "sigmoid", "isfinite", "bitwise_invert", "log"),
+    "astype",
 )
 ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, LESS, LESS_EQUAL = range(8)
 GREATER, GREATER_EQUAL, EQUAL, NOT_EQUAL, AND, OR, XOR = range(8, 15)
-WHERE, NEGATIVE, ABS, SQRT, EXP, SIGMOID, ISFINITE, INVERT = range(15, 23)
-# An operand is a row of: its address, its strides in bytes between the step's rows and between a
-# row's vectors, whether it is one number in place of a vector, and whether it holds bools.
-ADDRESS, ROW_STRIDE, VECTOR_STRIDE, IS_NUMBER, IS_BOOL = range(OPERAND_FIELDS := 5)
+WHERE, NEGATIVE, ABS, SQRT, EXP, SIGMOID, ISFINITE, INVERT, LOG = range(15, 24)
+# A value has an address, or an offset in the thread's scratch, and strides in bytes between the
+# step's rows and between a row's vectors. With a width of 1 it is one number, which broadcasts.
+ADDRESS, ROW_STRIDE, VECTOR_STRIDE, WIDTH, IS_BOOL = range(VALUE_FIELDS := 5)
 BLOCK = 512
 _BINS = 1 << 11
 # Users' arithmetic keeps its order.
-exact = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+exact = njit(
+    fastmath={"contract"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 u32 = np.uint32
 u64 = np.uint64
 
@@ -51,6 +59,21 @@ def _exp(x):
     # Below float32's normal numbers, many processors are a hundred times as slow.
     value = series * power_of_two(half) * power_of_two(n - half if x > f32(-87.3) else f32(0))
     return value if x > f32(-87.3) else f32(0) if x == x else x
+
+
+@njit(inline="always")
+def _log(x):
+    """In plain arithmetic, which vectorises: 2 atanh((m - 1) / (m + 1)) for a mantissa near 1."""
+    is_tiny = x < f32(2.0**-126)
+    bits = f32(x * (f32(2.0**24) if is_tiny else f32(1))).view(np.int32)
+    exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)  # From the root of a half on, it is 0.
+    mantissa = np.int32(bits - (exponent << 23)).view(f32)
+    s = (mantissa - f32(1)) / (mantissa + f32(1))
+    z = s * s
+    series = f32(2) + z * (f32(2 / 3) + z * (f32(2 / 5) + z * (f32(2 / 7) + z * f32(2 / 9))))
+    value = s * series + (f32(exponent) - (f32(24) if is_tiny else f32(0))) * f32(0.693147181)
+    special = f32(-np.inf) if x == 0 else x if x > 0 else f32(np.nan)
+    return value if (x > 0) & (x < np.inf) else special
 
 
 @exact
@@ -114,6 +137,9 @@ def _instruction(code, out, a, b, c):
     elif code == ISFINITE:
         for i in range(len(out)):
             out[i] = one if abs(a[i]) < np.inf else zero
+    elif code == LOG:
+        for i in range(len(out)):
+            out[i] = _log(a[i])
     elif code == INVERT:
         for i in range(len(out)):
             out[i] = one - a[i]
@@ -123,32 +149,40 @@ def _instruction(code, out, a, b, c):
 
 
 @exact
-def _elementwise(operands, addresses, program, width, registers, where):
+def _elementwise(values, addresses, operands, program, width, registers, where):
     """The last operand is the result. The others' registers come first, then the instructions'."""
     floats = registers[0]
-    bools = np.empty(0, np.uint8)
+    bools = _at(0, 0, floats.view(np.uint8))
     count = len(operands) - 1
-    for number in range(len(where)):
+    result = operands[count]
+    last = count + len(program) - 1
+    for number in range(last + 1):
         where[number] = registers[number].ctypes.data
-        if number < count and operands[number, IS_NUMBER]:
-            if operands[number, IS_BOOL]:
-                registers[number] = _at(addresses[number], 1, bools)[0] != 0
+    for number in range(count):
+        value = operands[number]
+        if values[value, WIDTH] == 1:
+            if values[value, IS_BOOL]:
+                number_itself = f32(_at(addresses[value], 1, bools)[0] != 0)
             else:
-                registers[number] = _at(addresses[number], 1, floats)[0]
+                number_itself = _at(addresses[value], 1, floats)[0]
+            register = registers[number]
+            for i in range(min(width, BLOCK)):
+                register[i] = number_itself
     for start in range(0, width, BLOCK):
         size = min(BLOCK, width - start)
         for number in range(count):
-            if operands[number, IS_NUMBER]:
+            value = operands[number]
+            if values[value, WIDTH] == 1:
                 continue
-            if operands[number, IS_BOOL]:
-                given = _at(addresses[number] + start, size, bools)
-                register = registers[number]
+            if values[value, IS_BOOL]:
+                given = _at(addresses[value] + start, size, bools)
+                register = _at(where[number], size, floats)
                 for i in range(size):
                     register[i] = f32(1) if given[i] else f32(0)
             else:
-                where[number] = addresses[number] + 4 * start
-        if not operands[count, IS_BOOL]:
-            where[-1] = addresses[count] + 4 * start
+                where[number] = addresses[value] + 4 * start
+        if not values[result, IS_BOOL]:
+            where[last] = addresses[result] + 4 * start
         for number in range(len(program)):
             _instruction(
                 program[number, 0],
@@ -157,11 +191,11 @@ def _elementwise(operands, addresses, program, width, registers, where):
                 _at(where[program[number, 2]], size, floats),
                 _at(where[program[number, 3]], size, floats),
             )
-        if operands[count, IS_BOOL]:
-            out = _at(addresses[count] + start, size, bools)
-            last = registers[-1]
+        if values[result, IS_BOOL]:
+            out = _at(addresses[result] + start, size, bools)
+            register = _at(where[last], size, floats)
             for i in range(size):
-                out[i] = last[i] != 0
+                out[i] = register[i] != 0
 
 
 @njit(inline="always")
@@ -176,21 +210,41 @@ def _of_key(key):
 
 
 @inner
-def _largest(x):
-    """Whatever it makes of a NaN, the sum that follows is NaN."""
+def _extremes(x):
+    """The least and the largest, or NaN. Integers have a vectorised maximum, and floats don't."""
     bits = x.view(u32)
-    key = u32(0)
+    low = u32(0xFFFFFFFF)
+    high = u32(0)
     for i in range(len(bits)):
-        key = max(key, _key(bits[i]))
-    return _of_key(key)
+        key = _key(bits[i])
+        low = min(low, key)
+        high = max(high, key)
+    least = _of_key(low)
+    largest = _of_key(high)
+    if least != least or largest != largest:
+        return f32(np.nan), f32(np.nan)
+    return least, largest
+
+
+@inner
+def _sum(x):
+    total = f32(0)
+    for i in range(len(x)):
+        total += x[i]
+    return total
+
+
+@inner
+def _dot(x, y):
+    total = f32(0)
+    for i in range(len(x)):
+        total += x[i] * y[i]
+    return total
 
 
 @inner
 def _std(x, correction):
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i]
-    mean = f32(total / len(x))
+    mean = _sum(x) / f32(len(x))
     squares = f32(0)
     for i in range(len(x)):
         squares += (x[i] - mean) * (x[i] - mean)
@@ -199,7 +253,7 @@ def _std(x, correction):
 
 @inner
 def _softmax(kind, x, out):
-    high = _largest(x)
+    _, high = _extremes(x)
     total = f32(0)
     if kind == SOFTMAX:
         for i in range(len(x)):
@@ -286,55 +340,55 @@ def _hash(a, b, out):
 
 
 @exact
-def _logprobs(logits, normaliser, out):
-    for i in range(len(out)):
-        value = logits[i] - normaliser
-        out[i] = f32(LOWEST_LOGPROB) if value < f32(LOWEST_LOGPROB) else value
+def _run(thread, threads, values, passes, operands, instructions, sizes, rows, vectors):
+    """`sizes` are: how many values are given, the bytes of the scratch in which the others lie, the
+    most registers of a pass, and the width of the widest quantile.
 
-
-@exact
-def _settle(before, after, out):
-    faults = np.int32(0)
-    for i in range(len(out)):
-        old, new = before[i], after[i]
-        out[i] = value = old if old == -np.inf else new
-        faults |= np.int32(not value < f32(np.inf))
-    return faults == 0
-
-
-@exact
-def _run(thread, threads, kind, operands, program, rows, vectors, width):
-    count = len(operands)
-    addresses = np.empty(count, np.int64)
-    registers = np.empty((count - 1 + len(program), BLOCK), f32)
+    A pass is its kind, its width, the starts and the ends of its operands and its instructions, and
+    std's correction. Its last operand is its result.
+    """
+    given, size, register_count, quantile_width = sizes
+    addresses = np.empty(len(values), np.int64)
+    registers = np.empty((register_count, BLOCK), f32)
     where = np.empty(len(registers), np.int64)
     floats = registers[0]
-    scratch = np.empty((2, width if kind == QUANTILE else 0), f32)
+    scratch = np.empty(size + 64, np.uint8)
+    for value in range(given, len(values)):
+        addresses[value] = np.int64(scratch.ctypes.data) // 64 * 64 + 64 + values[value, ADDRESS]
+    candidates = np.empty((2, quantile_width), f32)
     for item in thread_range(rows * vectors, thread, threads):
-        for number in range(count):
-            address, row_stride, vector_stride = operands[number, :IS_NUMBER]
-            addresses[number] = (
+        for value in range(given):
+            address, row_stride, vector_stride = values[value, :WIDTH]
+            addresses[value] = (
                 address + item // vectors * row_stride + item % vectors * vector_stride
             )
-        x = _at(addresses[0], width, floats)
-        y = _at(addresses[1], width, floats)
-        out = _at(addresses[-1], width, floats)
-        if kind == ELEMENTWISE:
-            _elementwise(operands, addresses, program, width, registers, where)
-        elif kind == STD:
-            out[0] = _std(x, program[0, 0])
-        elif kind == QUANTILE:
-            weights = _at(addresses[2], width if count > 3 else 0, floats)
-            out[0] = _quantile(x, y[0], weights, scratch[0].view(u32), scratch[1])
-        elif kind == HASH:
-            words = np.empty(0, u64)
-            _hash(_at(addresses[0], 1, words)[0], _at(addresses[1], width, words), out)
-        elif kind == LOGPROBS:
-            _logprobs(x, y[0], out)
-        elif kind == SETTLE:
-            _at(addresses[2], 1, np.empty(0, np.uint8))[0] = _settle(x, y, out)
-        else:
-            _softmax(kind, x, out)
+        for number in range(len(passes)):
+            kind, width, start, first, end, last, correction = passes[number]
+            own = operands[start:end]
+            x = _at(addresses[own[0]], width, floats)
+            y = _at(addresses[own[1]], width, floats)
+            out = _at(addresses[own[-1]], width, floats)
+            if kind == ELEMENTWISE:
+                program = instructions[first:last]
+                _elementwise(values, addresses, own, program, width, registers, where)
+            elif kind in (MIN, MAX):
+                out[0] = _extremes(x)[1 if kind == MAX else 0]
+            elif kind in (SUM, MEAN):
+                out[0] = _sum(x) / f32(width if kind == MEAN else 1)
+            elif kind == STD:
+                out[0] = _std(x, correction)
+            elif kind == DOT:
+                out[0] = _dot(x, y)
+            elif kind == QUANTILE:
+                weights = _at(addresses[own[2]], width if len(own) > 3 else 0, floats)
+                keys = candidates[0, :width].view(u32)
+                out[0] = _quantile(x, y[0], weights, keys, candidates[1])
+            elif kind == HASH:
+                words = addresses.view(u64)
+                _hash(_at(addresses[0], 1, words)[0], _at(addresses[1], width, words), out)
+            else:
+                _softmax(kind, x, out)
+    scratch[0] = 0  # Numba would free it after its last use by name.
 
 
 def _compile():
@@ -344,9 +398,10 @@ def _compile():
     version = hashlib.sha256(b"".join(sources)).hexdigest(), LOWEST_LOGPROB, QUANTILE_SLACK
 
     @njit(cache=True, nogil=True)
-    def run(threads, kind, operands, program, rows, vectors, width):
+    def run(threads, values, passes, operands, instructions, sizes, rows, vectors):
         if len(version):
-            on_threads(_run, threads, (kind, operands, program, rows, vectors, width))
+            tables = values, passes, operands, instructions, sizes, rows, vectors
+            on_threads(_run, threads, tables)
 
     return run
 
