@@ -34,7 +34,7 @@ def hooks_of(technique: str, model: Model) -> list[Hook]:
         "dola": (
             "dola",
             "dola",
-            {"layers": list(range(model.layers - 2, 0, -2))[:7], "alpha": 0.1},
+            {"layers": list(range(model.layers - 2, 0, -2))[:7], "alpha": 0.1, "penalty": 1.2},
         ),
         "soft thinking": (
             "soft_thinking",

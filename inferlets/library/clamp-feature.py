@@ -2,7 +2,8 @@
 
 The features of a layer's output are the `k` largest of relu(encoder @ output + bias), as in Gao et
 al., 2024. One is set to a value at every token, and all that the autoencoder misses stays. Give the
-weights with `--args @FILE`. If the decoder's bias is subtracted first, fold that into `bias`.
+weights with `--args @FILE`. If the decoder's bias is subtracted first, fold that into `bias`. An
+encoder of over 10 million numbers needs a larger --upload-size and --guest-memory.
 """
 
 import base64

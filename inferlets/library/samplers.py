@@ -12,7 +12,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from tartlet_sdk import Context, Hook, Sampler, emit, xp
+from tartlet_sdk import Context, Hook, InvalidArgument, Sampler, emit, xp
 
 
 def top_n_sigma(at: Any, n: float = 1.0) -> Any:
@@ -74,6 +74,8 @@ async def main(
     temperature: Annotated[float, "higher gives more varied text"] = 1.0,
     seed: Annotated[int | None, "makes sampling repeatable"] = None,
 ) -> str:
+    if value is not None and (value < 0 or (value > 1 and rule in ("typical", "eta", "xtc"))):
+        raise InvalidArgument(f"value is {value}: none is below 0, and no probability above 1.")
     function, parameter = RULES[rule]
     hook = Hook.logits(function, **({} if value is None else {parameter: value}))
     context = Context(hooks=[hook]).extend(messages, prompt)

@@ -12,8 +12,9 @@ from tartlet_sdk import Context, Hook, InvalidArgument, xp
 
 
 def think_softly(at: Any, top: int, temperature: float, cold: float, patience: int) -> None:
-    logits, tokens = xp.top_k(at.logits / temperature, top)
-    at.feed(xp.softmax(logits) @ at.embed(tokens))
+    logits = at.logits / temperature
+    largest, tokens = xp.top_k(logits, top)
+    at.feed(xp.softmax(largest) @ at.embed(tokens))
     streak = xp.where(xp.entropy(logits) < cold, at.past("streak", 1, 0)[0] + 1, 0)
     at.record(streak=streak)
     at.stop(streak >= patience)

@@ -75,7 +75,8 @@ class At:
 
     def past(self, name: str, n: int, fill: Any) -> Traced:
         """What was recorded at the last n generated tokens, the newest last; else `fill`."""
-        dtype, shape = self._known.get(_check.text(name, "name"), (_trace.BOOL, ()))
+        types = self._recorded | self._known
+        dtype, shape = types.get(_check.text(name, "name"), (_trace.BOOL, ()))
         fill = lift(fill, dtype)
         fill = xp.astype(fill, _trace.widest([dtype, fill.dtype]))
         if shape and shape != fill.shape:

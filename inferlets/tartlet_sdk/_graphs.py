@@ -40,8 +40,7 @@ class _Graph:
 
 
 def graphs_of(hooks: Iterable[Hook] | None, model: Model) -> list[Any]:
-    _check.instance(hooks or [], Iterable, "hooks")
-    listed = list(hooks or ())
+    listed = list(hooks) if isinstance(hooks, Iterable) else [] if hooks is None else [None]
     if not all(isinstance(hook, Hook) for hook in listed):
         raise InvalidArgument("hooks must be a list of `Hook.logits(f)` and `Hook.residual(k, f)`.")
     return [_once(hook, model, _traced) for hook in listed]

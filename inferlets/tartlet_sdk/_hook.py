@@ -9,7 +9,7 @@ from tartlet_sdk import _check, _trace, _wit
 from tartlet_sdk._at import At, Types
 from tartlet_sdk._errors import InvalidArgument
 from tartlet_sdk._trace import Builder, mistake
-from tartlet_sdk._values import Traced, apply
+from tartlet_sdk._values import NO_NUMBERS, Traced, apply
 
 MAX_NAME = 64
 
@@ -77,6 +77,10 @@ class Hook(_wit.Immutable):
                 self._follow(result)
             else:
                 self._give(result)
+        except TypeError as error:  # Python's or NumPy's own, such as for `round(x)`.
+            if Traced.__name__ not in str(error):
+                raise
+            raise mistake(NO_NUMBERS, _trace.users_line_in(error)) from error
         finally:
             _trace.current.reset(token)
         return at._misfits()

@@ -1,6 +1,7 @@
 """Tracing: while a hook's function runs, each operation on its values adds a node to a graph."""
 
 import sys
+import traceback
 from collections.abc import Iterable
 from contextvars import ContextVar
 from numbers import Integral, Real
@@ -56,9 +57,22 @@ def users_line() -> str:
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
 
 
+def users_line_in(error: BaseException) -> str:
+    lines = [
+        f"{frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not _is_ours(frame)
+    ]
+    return lines[-1] if lines else ""
+
+
 def _is_ours(frame: FrameType) -> bool:
     """`at` has cached properties, which functools calls."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in (__package__, "functools")
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in (
+        __package__,
+        "functools",
+        "numpy",
+    )
 
 
 def located(message: str, line: str = "") -> str:

@@ -4,10 +4,16 @@ import math
 import reprlib
 from collections.abc import Iterable, Iterator
 from importlib import import_module
+from types import NoneType
 from typing import Any, NoReturn
 
 from tartlet_sdk import _check, _data, _trace, _wit
 from tartlet_sdk._trace import BOOL, FLOAT, INT, Node, Shape, dtype_of_number, mistake
+
+NO_NUMBERS = (
+    "a traced value has no numbers yet, so it can't be a size, nor go to `math`, NumPy or a list's "
+    "index. Use the functions of `xp`, and `at.record` to send it to the guest."
+)
 
 
 def _binary(operation: str, swapped: bool = False) -> Any:
@@ -111,10 +117,7 @@ class Traced(Operand):
         )
 
     def _is_no_number(self, *_: Any, **__: Any) -> NoReturn:
-        raise mistake(
-            "a traced value has no numbers yet, so it can't be a size, nor go to `math`, NumPy or "
-            "a list's index. Use the functions of `xp`, and `at.record` to send it to the guest."
-        )
+        raise mistake(NO_NUMBERS)
 
     __int__ = __float__ = __index__ = __array__ = tolist = item = _is_no_number
 
@@ -135,7 +138,7 @@ class Array(Operand, _wit.Immutable):
     def __init__(self, data: Any, shape: Iterable[int] | None = None, dtype: Any = FLOAT) -> None:
         dtype = _trace.dtype_named(dtype)
         item = _data.ITEM_BYTES[dtype]
-        if isinstance(data, bytes | bytearray | memoryview):
+        if isinstance(data, bytes | bytearray) or getattr(data, "format", None) == "B":
             packed = bytes(data)
             found: Shape = (len(packed) // item,)
             if len(packed) % item:
@@ -172,7 +175,9 @@ class Array(Operand, _wit.Immutable):
             rows = range(len(self))[key]
             return Array(b"".join(map(self._row, rows)), (len(rows), *self.shape[1:]), self.dtype)
         if dtype_of_number(key) == INT:
-            return value_of(self._row(range(len(self))[key]), self.dtype, self.shape[1:])
+            if not -len(self) <= key < len(self):
+                raise IndexError(_trace.located(f"there is no row {key:,} among {len(self):,}."))
+            return value_of(self._row(key % len(self)), self.dtype, self.shape[1:])
         return index(lift(self), key)
 
     def __iter__(self) -> Iterator[Any]:
@@ -296,9 +301,13 @@ def index(x: Traced, key: Any) -> Traced:
         raise mistake(f"there are too many indices for the shape {x.shape}.")
     if ellipses:
         parts[ellipses[0] : ellipses[0] + 1] = [slice(None)] * spare
-    plain = [part is None or isinstance(part, slice) or dtype_of_number(part) for part in parts]
-    if sum(not is_plain and lift(part).ndim > 0 for part, is_plain in zip(parts, plain)) > 1:  # noqa: B905
-        raise mistake("only one index may be an array. Use xp.take_along_axis, or xp.reshape.")
+    reading = [n for n, part in enumerate(parts) if not isinstance(part, slice | NoneType)]
+    arrays = [n for n in reading if getattr(parts[n], "shape", isinstance(parts[n], Iterable))]
+    # There NumPy would pair the indices, or move their axes to the front.
+    if len(arrays) > 1 or (arrays and reading[-1] - reading[0] >= len(reading)):
+        raise mistake(
+            "this mix of indices is ambiguous. Index in steps, or use xp.take_along_axis."
+        )
     axis = 0
     for part in parts:
         before = x.ndim
@@ -326,9 +335,12 @@ def _from_the_start(indices: Any, length: int) -> Any:
     """Plain indices may count from the end, as in Python. Traced ones are only clamped."""
     if dtype_of_number(indices) == INT:
         return indices + length if indices < 0 else indices
-    if isinstance(indices, list):
-        return [_from_the_start(each, length) for each in indices]
-    return indices
+    if isinstance(indices, Traced | str | bytes) or not isinstance(indices, Iterable):
+        return indices
+    members = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+    if not isinstance(members, list):
+        return _from_the_start(members, length)
+    return [_from_the_start(each, length) for each in members]
 
 
 def _holds_traced(value: Any) -> bool:

@@ -112,6 +112,8 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Traced:
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Traced:
     parts = _several(arrays)
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise mistake(f"stack needs arrays of one shape, not {' and '.join(map(str, shapes))}.")
     axis = _axis(axis, parts[0].ndim + 1)
     return concat([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
@@ -127,44 +129,45 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Traced:
     return _keeping_axis("take_along_axis", [x, indices], axis)
 
 
-def sum(x: Any, /, axis: _Axes = None, keepdims: _Flag = False) -> Traced:
-    return _reduce("sum", x, axis, keepdims)
+def sum(x: Any, /, axis: _Axes = None, *, dtype: Any = None, keepdims: _Flag = False) -> Traced:
+    return _reduce("sum", asarray(x, dtype), axis, keepdims)
 
 
-def mean(x: Any, /, axis: _Axes = None, keepdims: _Flag = False) -> Traced:
+def mean(x: Any, /, axis: _Axes = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("mean", x, axis, keepdims)
 
 
-def std(x: Any, /, axis: _Axes = None, correction: float = 0, keepdims: _Flag = False) -> Traced:
-    whole = int(correction) if correction == int(correction) else correction
-    return _reduce("std", x, axis, keepdims, sizes=[whole])
+def std(x: Any, /, axis: _Axes = None, *, correction: float = 0, keepdims: _Flag = False) -> Traced:
+    if correction != int(correction):
+        raise mistake(f"correction is {correction}, but must be whole. Scale the result for more.")
+    return _reduce("std", x, axis, keepdims, sizes=[int(correction)])
 
 
-def max(x: Any, /, axis: _Axes = None, keepdims: _Flag = False) -> Traced:
+def max(x: Any, /, axis: _Axes = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("max", x, axis, keepdims)
 
 
-def min(x: Any, /, axis: _Axes = None, keepdims: _Flag = False) -> Traced:
+def min(x: Any, /, axis: _Axes = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("min", x, axis, keepdims)
 
 
-def all(x: Any, /, axis: _Axes = None, keepdims: _Flag = False) -> Traced:
+def all(x: Any, /, axis: _Axes = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("all", x, axis, keepdims)
 
 
-def any(x: Any, /, axis: _Axes = None, keepdims: _Flag = False) -> Traced:
+def any(x: Any, /, axis: _Axes = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("any", x, axis, keepdims)
 
 
-def argmax(x: Any, /, axis: int | None = None, keepdims: _Flag = False) -> Traced:
+def argmax(x: Any, /, axis: int | None = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("argmax", x, axis, keepdims)
 
 
-def argmin(x: Any, /, axis: int | None = None, keepdims: _Flag = False) -> Traced:
+def argmin(x: Any, /, axis: int | None = None, *, keepdims: _Flag = False) -> Traced:
     return _reduce("argmin", x, axis, keepdims)
 
 
-def cumulative_sum(x: Any, /, axis: int | None = None, include_initial: _Flag = False) -> Traced:
+def cumulative_sum(x: Any, /, axis: int | None = None, *, include_initial: _Flag = False) -> Traced:
     x = lift(x)
     axis = _only_axis(x, axis, "cumulative_sum")
     sums = _keeping_axis("cumulative_sum", [x], axis)
@@ -187,7 +190,7 @@ def entropy(logits: Any, /, axis: int = -1) -> Traced:
 
 
 def top_k(x: Any, /, k: int, axis: int = -1) -> tuple[Traced, Traced]:
-    """Values and indices, the largest first."""
+    """Values and indices, the largest first. Among equal values, any may be chosen."""
     x = lift(x)
     indices = _keeping_axis("top_k", [x], axis, sizes=[k])
     return take_along_axis(x, indices, axis), indices

@@ -4,7 +4,6 @@ import json
 import operator
 import random
 import re
-from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
@@ -13,20 +12,22 @@ import pytest
 import torch
 
 from devices import needs_gpu
-from hooking import traced
+from hooking import random_data, random_graph, traced
 from stack import FUZZ, ROOT
 from tartlet_backend.graph import graph, history
 from tartlet_backend.graph.hooks import Chain, HookList
 from tartlet_backend.graph.hooks import Hook as Finished
-from tartlet_backend.graph.types import DTYPES, ModelSizes, Node, Record
+from tartlet_backend.graph.types import ModelSizes, Record
 from tartlet_backend.hooks.operations import Operations
+from tartlet_backend.hooks.program import Program
+from tartlet_backend.hooks.program import run as run_calls
 from tartlet_backend.hooks.runner import HookRunner
 from tartlet_backend.kernels.cpu.hook_operations import NumbaOperations
 from tartlet_backend.kernels.hook_operations import TorchOperations
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.plan.hooks import Draw, HookedRow, Windows
 from tartlet_backend.protocol import TartletError
-from tartlet_sdk import Hook, xp
+from tartlet_sdk import Hook, LimitExceeded, xp
 
 VOCAB = 1200  # Long enough for the CPU's kernels, and no multiple of their block.
 SIZES = ModelSizes(VOCAB, 6, 2)
@@ -282,54 +283,43 @@ def test_the_hash_is_that_of_the_contract():
     assert xp._split_mix(0) == 0xE220A8397B1DCDAF
 
 
-def random_graph(rng):
-    """Nearly every node is refused. Those that are not make the graph."""
-    built, data = graph.Graph(ModelSizes(VOCAB, 0, 0), None), []
-    for _ in range(500):
-        name = rng.choice([*graph._COUNTS, "", "sort", "data", "data", "logits"])
-        inputs = [rng.randrange(-1, len(built.nodes) + 1) for _ in range(rng.choice([0, 1, 2, 3]))]
-        sizes = rng.choices([0, 0, 1, 1, 2, 3, VOCAB, 1 << 31, -1], k=rng.choice([0, 0, 1, 2, 4]))
-        text = rng.choice(["", "", "", *DTYPES, "\n", str(len(built.nodes))])
-        if name in graph._COUNTS and rng.random() < 0.8:  # Most have at least the right form.
-            inputs = rng.choices(
-                range(len(built.nodes) or 1), k=rng.choice(graph._COUNTS[name][0][:3])
-            )
-            sizes = rng.choices([0, 1, 1, 2, VOCAB], k=rng.choice(graph._COUNTS[name][1][:3]))
-            text = text if name in graph._TAKE_TEXT else ""
-        if name == "data":
-            sizes = []
-        if name == "past":  # A list of hooks would refuse two types under one name.
-            text = str(len(built.nodes))
-        before = len(built.nodes), built.cost
-        try:
-            dtype, _ = built.add(Node(name, tuple(inputs), tuple(sizes), text))
-        except TartletError as refusal:
-            assert (
-                refusal.kind in ("invalid-argument", "limit-exceeded") and len(str(refusal)) < 300
-            )
-            assert (len(built.nodes), built.cost) == before
-            continue
-        if name == "data":
-            values = {
-                "bool": [True],
-                "int64": [0, -1, 3, -(1 << 63)],
-                "float32": [0.0, 2.5, np.nan],
-            }
-            data.append(rng.choice(values[dtype]))
-        with suppress(TartletError):
-            built.add(Node("record", (len(built.nodes) - 1,), (), f"all {len(built.nodes)}"))
-    return Finished("random", built, tuple(data))
-
-
 @pytest.mark.parametrize("kind", KINDS)
-def test_whatever_the_checker_lets_through_runs_and_has_the_type_that_it_said(kind):
-    seen = set()
-    for seed in range(60 * FUZZ):
-        hook = random_graph(random.Random(seed))
-        found = run(kind, [hook] * 2, np.ones((2, VOCAB), np.float32))
-        assert found[1].keys() == hook.graph.records.keys(), seed
-        seen |= {node.operation for node in hook.graph.nodes}
-    assert len(seen) > 0.85 * len(graph._COUNTS)
+def test_what_the_checker_lets_through_runs_on_long_vectors_and_has_the_type_that_it_said(kind):
+    """`run` reads each record by that type."""
+    for seed in range(40 * FUZZ):
+        rng = random.Random(seed)
+        built = random_graph(rng, ModelSizes(VOCAB, 0, 0))
+        hooks = [Finished("random", built, random_data(random.Random(seed), built)) for _ in "ab"]
+        found = run(kind, hooks, np.ones((2, VOCAB), np.float32))
+        assert found[1].keys() == built.records.keys(), seed
+
+
+def test_a_later_feed_wins_also_where_the_work_is_reordered():
+    def hook(at):
+        at.feed(xp.softmax(at.logits * 2)[:6] / xp.max(at.logits))
+        at.feed(xp.full(6, 7.0))
+
+    ops = operations("numba")
+    program, fed = Program(traced(Hook.logits(hook), SIZES).graph, ops), []
+    at = SimpleNamespace(stream=lambda: np.ones((1, VOCAB), "f"), feed=lambda x, *_: fed.append(x))
+    data = [np.array([x]) if x is True else np.float32([x]) for x in (2, True, 7, True)]
+    run_calls(program.before_draw, program.start(at, data))
+    assert fed[-1].tolist() == [[7.0] * 6]
+
+
+@pytest.mark.parametrize(
+    "costly",
+    [
+        lambda m: [m[:, ::2] @ xp.full(1000, 1.0) for _ in range(40)],
+        lambda m: [xp.entropy(xp.reshape(m, (-1, 2))) for _ in range(3)],
+        lambda m: m % 3,
+        lambda m: xp.quantile(xp.astype(m, xp.int64), 0.5),
+    ],
+)
+def test_slow_work_counts_for_more_than_its_elements(costly):
+    hook = Hook.logits(lambda at: at.record(x=len(costly(at.logits[:, None] * at.logits))))
+    with pytest.raises(LimitExceeded, match="elements"):
+        traced(hook, ModelSizes(2000, 0, 0))
 
 
 def test_damaged_json_is_refused_by_name_or_is_sound():

@@ -1,5 +1,6 @@
 """Hooks in the engine's steps: on every kind of kernel, with overlap, and beside plain rows."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 import inner
 import reference
 from devices import KERNELS, start
-from hooking import recorded, set_hooks
-from tartlet_backend.graph.types import Cost
+from hooking import OPERATIONS, give_hooks, random_data, random_graph, recorded, set_hooks
+from stack import FUZZ
+from tartlet_backend.graph.hooks import Hook as Finished
+from tartlet_backend.graph.types import Cost, Record
 from tartlet_sdk import Array, Hook, xp
 
 PROMPT = list(range(20, 38))
@@ -166,3 +169,57 @@ def test_equal_arrays_are_held_once_and_a_run_leaves_room_for_others(llama):
     assert "--array-memory" in results[4].error.message
     driver.close()
     assert arrays.used == 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_newest_of_two_chains_in_a_prompt_is_the_one_that_goes_on(llama, order):
+    def seeing(at, n):
+        at.record(seen=at.recent(n)[-3:])
+        return at.hidden
+
+    first, second = [Hook.residual(0, seeing, n=n) for n in (3, 600)][::order]
+    driver = start(llama, "recorded")
+    set_hooks(driver, sequence := hooked(driver, [20, 21, 22], first), [second], start=3)
+    driver.append(sequence, [30, 31])
+    (result,) = driver.finish(driver.generate(sequence, 3))
+    tokens = [22, 30, 31, *result.tokens]
+    assert recorded(result, "seen", "int64").tolist() == [tokens[n : n + 3] for n in range(3)]
+
+
+def test_the_backend_keeps_of_the_past_only_what_is_read(llama):
+    def hook(at):
+        at.record(short=at.logits, unread=at.logits, long=at.index)
+        at.record(found=at.past("long", 50, 0)[-4] + at.past("short", 2, 0)[0, 0] * 0)
+
+    driver = start(llama)
+    request = driver.generate(hooked(driver, PROMPT, Hook.logits(hook)), 30)
+    for _ in range(12):
+        driver.step()
+    kept = [len(records) for _, records in driver.connection.requests[request].hooks._past]
+    assert kept == [1] * (len(kept) - 2) + [2, 2] and len(kept) > 5
+    assert recorded(driver.finish(request)[0], "found")[4:, 0].tolist() == list(range(17, 43))
+
+
+@pytest.mark.parametrize("kernels", ["torch", "recorded"])
+def test_no_graph_that_passes_the_checker_fails_a_step(llama, kernels, caplog):
+    """Random nodes, in rows that differ in their data, over several steps."""
+    driver, seen = start(llama, kernels), set()
+    sizes, expected = driver.engine.held_arrays.model, reference.greedy(llama, PROMPT[:3], 3)
+    for seed in range(50 * FUZZ):
+        rng = random.Random(seed)
+        graphs = [random_graph(rng, sizes, layer) for layer in (rng.randrange(2), None)]
+        requests = [driver.generate(driver.create(PROMPT[:3]), 3, KNOWN)]
+        for length in 1, 3, 2:
+            chosen = [Finished("random", graph, random_data(rng, graph)) for graph in graphs]
+            give_hooks(driver, sequence := driver.create(), chosen)
+            driver.append(sequence, PROMPT[:length])
+            requests.append(driver.generate(sequence, 3, {"temperature": 1, "top_p": 1}))
+        plain, *others = driver.finish(*requests)
+        assert plain.tokens == expected and "internal" not in [r.error.kind for r in others], seed
+        assert not caplog.records, seed
+        for key, value in (p for r in others for each in r.effects for p in each.records.items()):
+            assert len(value) == Record.of_key(key).type.nbytes, seed
+        seen |= {node.operation for graph in graphs for node in graph.nodes}
+        driver.close()
+        driver.run = driver.open_run()
+    assert len(seen) > 0.95 * len(OPERATIONS), OPERATIONS - seen

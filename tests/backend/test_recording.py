@@ -16,12 +16,14 @@ ATTENTION = ["by_token", "prepare_attention", "apply_rope_and_store", "attend"]
 
 
 def segments(driver):
-    return len(driver.engine.executor.replay.recordings[False].segments)
+    """Without those that only pause."""
+    found = driver.engine.executor.replay.recordings[False].segments
+    return sum(bool(getattr(segment, "instructions", True)) for segment in found)
 
 
 def test_compiled_operations_are_one_segment_whose_buffers_serve_all_layers(llama):
     driver = start(llama, "recorded")
-    instructions = driver.engine.executor.replay.recordings[False].keeps_alive
+    instructions = driver.engine.executor.replay.recordings[False].segments[0].instructions
     tensors = (x for each in instructions for x in each if isinstance(x, torch.Tensor))
     buffers = {x.data_ptr() for x in tensors if len(x) == 512}
     assert segments(driver) == 1 and len(instructions) == 2 * 9 + 1 and len(buffers) < 12

@@ -121,13 +121,17 @@ class Caller:
             return pick([0.0, -1.0, 1e-30, 1e9, math.nan, math.inf] if wild else [0.1, 0.5, 1.0])
         if kind == "bool":
             return pick([False, True])
-        top = (1 << int(kind[1:])) - 1
+        top = largest(kind)
         return pick([0, 255, top // 2, top] if wild else [0, 1, 2, 3, 15, 16, 17, 22, 40])
 
     def drop_one(self):
         handles = self.random.choice(list(self.handles.values()))
         if handles:
             handles.pop(self.random.randrange(len(handles))).__exit__(None, None, None)
+
+
+def largest(kind):
+    return (1 << int(kind[1:]) - (kind[0] == "s")) - 1
 
 
 def settle(ticket):
@@ -179,7 +183,7 @@ def huge(shape, caller, text):
     if kind == "borrow":
         return caller.held(shape[1])[0]
     sizes = {"string": text, "bool": True, "f32": 3e38, "f64": 1e308}
-    return sizes[kind] if kind in sizes else (1 << int(kind[1:])) - 1
+    return sizes[kind] if kind in sizes else largest(kind)
 
 
 def each_huge(functions):

@@ -61,7 +61,8 @@ class Vandal(Driver):
         for field in descriptor.fields:
             is_number = not (field.is_repeated or field.message_type or field.containing_oneof)
             if rng.random() < (0.95 if is_number or field.name in ("tokens", "indices") else 0.25):
-                if field.is_repeated and not (field.message_type and field.name == "steering"):
+                is_map = field.message_type and field.message_type.GetOptions().map_entry
+                if field.is_repeated and not is_map:
                     values = [self._value(field, name) for _ in range(rng.choice([1, 2, 3, 20]))]
                     tidy = field.type == field.TYPE_UINT32 and rng.random() < 0.7
                     fields[field.name] = sorted(set(values)) if tidy else values

@@ -175,12 +175,12 @@ def test_damaged_kernels_are_discarded_before_they_are_loaded(tmp_path):
         from pathlib import Path
         from tartlet_backend.kernels.cpu import cache, program
         index, code = (Path(program.run.stats.cache_path, f"program.x.nb{c}") for c in "ic")
-        with cache.checked():
+        with cache.checked(program.run):
             index.write_text("index"), code.write_text("code")
-        with cache.checked():
+        with cache.checked(program.run):
             assert code.read_text() == "code"
         code.write_text("cade")
-        with cache.checked():
+        with cache.checked(program.run):
             assert not index.exists() and not code.exists()
     """
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}

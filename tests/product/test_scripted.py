@@ -148,9 +148,8 @@ def test_sampling_has_the_distribution_of_the_real_backend(sampling, shaping):
         for index in range(1, 301):
             readouts = Readouts([0], np.array([(*sampling, index)], SAMPLER), options)
             with np.errstate(all="ignore"):
-                ((token, _, logprob),), details = reader.start(row[None], readouts, lambda: own)[
-                    1
-                ].finish()
+                _, pending = reader.start(row[None], readouts, lambda: own)
+                ((token, _, logprob),), details, *_ = pending.finish()
             logprobs[token] = logprob
             tokens[token] += 1
         return (

@@ -190,7 +190,7 @@ def test_logits_hooks_run_in_order_after_the_masks_and_leave_the_models_own_figu
     ):
         expected = float(own[token]), float(shaped.log_softmax(-1)[token])
         assert (logprob, sampled) == pytest.approx(expected, abs=1e-3)
-    assert entropy == pytest.approx(-(own.exp() * own)[:310].sum(), abs=1e-3)
+    assert entropy == pytest.approx(-float((own.exp() * own)[:310].sum()), abs=1e-3)
 
 
 def test_noise_follows_the_seed_and_a_hook_that_changes_nothing_changes_no_draw(guest):
@@ -272,7 +272,7 @@ def test_fed_vectors_stay_with_their_tokens_and_are_not_cached(guest, llama):
     assert tokens == logprobs[2:-1, :310].argmax(-1).tolist()
     assert [p for _, p in nexts] == pytest.approx([float(logprobs[-1, :310].max())] * 3, abs=1e-3)
     assert plain[1] == pytest.approx(
-        reference.logprobs(llama, [9, 8, 7, *tokens])[-1, plain[0]], abs=1e-3
+        float(reference.logprobs(llama, [9, 8, 7, *tokens])[-1, plain[0]]), abs=1e-3
     )
 
 
@@ -394,6 +394,11 @@ def test_what_is_too_large_or_does_not_fit_together_is_refused_before_it_runs(gu
         ]:
             with refused(kind, words):
                 context.set_hooks(hooks)
+        with refused("invalid-argument", "a list of"):
+            context.set_hooks(one)
+        with refused("limit-exceeded", "one generation may record"):
+            large = Context(hooks=[record("a", shape=1 << 20, fill_value=1)])
+            await large.append([5]).generate(20, ignore_eos=True)
         with refused("invalid-argument", "set_hooks"):
             context.hooks = [one]
         context.hooks = ["a program's own"]

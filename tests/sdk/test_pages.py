@@ -239,13 +239,16 @@ def test_a_higher_priority_is_served_first_up_to_the_operators_cap(small):
     async def main(priorities: list[int]):
         order = []
         contexts = [Context(priority=p, prefix_cache=False).append([5] * 100) for p in priorities]
-        await asyncio.sleep(0.01)  # A fresh time slice, so that the three arrive in one frame.
+        # It holds the pool until all three have arrived, for fewer steps than would age them.
+        first = Context(priority=255, prefix_cache=False).append([6] * 100)
+        holding = first.stream(28, ignore_eos=True)
 
         async def work(number):
             await contexts[number].prefill()
             order.append(number)
 
         await asyncio.gather(*map(work, range(3)))
+        await holding.aclose()
         return order
 
     assert small(main, priorities=[1, 200, 100]) == [1, 2, 0]

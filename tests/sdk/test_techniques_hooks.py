@@ -162,11 +162,15 @@ def test_dola_contrasts_the_layer_that_differs_most(client, llama):
         middle = ((mature + early) / 2).log()
         divergence = sum(torch.xlogy(p, p) - p * middle for p in (mature, early)).sum(-1)
         layers.append(int(divergence.argmax()))
-        return (mature / early[layers[-1]]).log().where(mature >= 0.1 * mature.max(), -torch.inf)
+        contrast = (
+            (mature / early[layers[-1]]).log().where(mature >= 0.1 * mature.max(), -torch.inf)
+        )
+        penalise = transformers.RepetitionPenaltyLogitsProcessor(1.2)
+        return penalise(torch.tensor([tokens]), contrast[None])
 
     prompt = reference.chat_tokens(llama, [{"role": "user", "content": "hello"}])
     expected = inner.greedy(llama, prompt, 10, dola)
-    result = client.run("dola", prompt="hello", layers=[1, 0], repetition_penalty=1, max_tokens=10)
+    result = client.run("dola", prompt="hello", layers=[1, 0], max_tokens=10)
     assert result == {"text": decode(llama, expected), "layers": layers[: len(result["layers"])]}
     assert expected != reference.greedy(llama, prompt, 10)
 
@@ -175,13 +179,14 @@ def test_soft_thinking_feeds_mixtures_until_it_is_cold(client, llama):
     table = reference.model(llama).model.embed_tokens.weight.detach()
     inputs = table[reference.chat_tokens(llama, [{"role": "user", "content": "hello"}])]
     thought, streak = [], 0
-    while streak < 4:
-        logits, tokens = (inner.logits(llama, embeddings=inputs) / 0.6).topk(4)
-        streak = streak + 1 if torch.special.entr(logits.softmax(-1)).sum() < 1.3 else 0
+    while streak < 2:  # Soon: with random weights, rounding errors triple at each step.
+        whole = inner.logits(llama, embeddings=inputs) / 0.6
+        logits, tokens = whole.topk(4)
+        streak = streak + 1 if torch.special.entr(whole.softmax(-1)).sum() < 3.5 else 0
         thought.append(int(tokens[0]))
         inputs = torch.cat([inputs, (logits.softmax(-1) @ table[tokens])[None]])
     inputs = torch.cat([inputs, table[encode(llama, " so")]])
-    options = {"top": 4, "cold": 1.3, "patience": 4, "ending": " so", "max_tokens": 1}
+    options = {"top": 4, "cold": 3.5, "patience": 2, "ending": " so", "max_tokens": 1}
     assert client.run("soft-thinking", prompt="hello", **options) == {
         "thought": decode(llama, thought),
         "stopped_by": "hook:think_softly",

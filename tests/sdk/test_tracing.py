@@ -87,6 +87,10 @@ def late(at):
         (lambda at: xp.top_k(at.logits, 5), "from 1 to 4"),
         (lambda at: xp.sum(at.logits, axis=1), "1 axes"),
         (lambda at: at.layer(0), "try_on needs `layers[0]`"),
+        (lambda at: np.exp(at.logits), "functions of `xp`"),
+        (lambda at: np.max(at.logits), "functions of `xp`"),
+        (lambda at: {1: 2}[at.token], "functions of `xp`"),
+        (lambda at: xp.full((2, 3, 4), 1)[0, :, [1, 2]], "in steps"),
         (twice, "only once"),
         (late, "returns nothing"),
     ],
@@ -134,6 +138,9 @@ def test_try_on_gives_all_that_a_hook_does():
     other = hook.try_on(logits=LOGITS, **given)
     assert (other.token, other.stopped, other.records["mu"]) == (3, False, 9)
 
+    assert hook.try_on(logits=LOGITS, temperature=0, **given).records["logprob"] == 0
+    last = Hook.residual(-1, lambda at: at.layer(0)[np.array([-1, 0])] + at.layer(-2))
+    assert last.try_on(hidden=[1, 2], layers={0: [3, 4], -2: [5, 5]}).hidden.tolist() == [9, 8]
     scale = Hook.residual(5, lambda at: at.hidden * at.token + at.layer(2))
     assert scale.try_on(hidden=[1, 2], token=3, layers={2: [1, 1]}).hidden.tolist() == [4, 7]
     with pytest.raises(InvalidArgument, match="NaN"):

@@ -118,6 +118,8 @@ class StandInCuda(TorchFunctionMode):
         if name == "numpy":
             raise TypeError("can't convert a cuda tensor to numpy")
         fills = name == "__setitem__" and not tensors(args[2])
+        if fills and any(index.dtype != torch.bool for index in indices):
+            self._wait()  # The number is uploaded first.
         masks = any(index.dtype == torch.bool for index in indices) and not fills
         if name in READS or name in SIZED_BY_VALUES or masks:
             self._wait()

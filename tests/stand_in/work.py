@@ -51,6 +51,7 @@ def everything(driver, info):
         driver.send(configure={"sequence": adapted, "variant": {"adapter": min(info.adapters)}})
         driver.append(adapted, tokens[:5])
         results += driver.finish(driver.generate(adapted, 3), driver.generate(fork(), 3))
+    set_hooks(driver, unusual, [Hook.logits(lambda at: at.record(token=at.token))])
     driver.append(unusual, tokens[:3])
     extras = {"embeddings": [vector.tobytes()] * 2, "unseen": [b"", b"\1"]}
     driver.send(append={"sequence": unusual, "tokens": [EMBEDDED] * 2} | extras)
@@ -66,8 +67,8 @@ def everything(driver, info):
     hooked = [fork(), fork()]
     for sequence, scale in zip(hooked, (1, 2), strict=True):
         set_hooks(driver, sequence, hooks(vector, scale), start=len(tokens))
-    plain = driver.generate(fork(), 3)
-    results += driver.finish(plain, *(driver.generate(each, 3, SAMPLERS[1]) for each in hooked))
+    apart = hooked[0], fork(), hooked[1]
+    results += driver.finish(*(driver.generate(each, 3, SAMPLERS[1]) for each in apart))
 
     kept, compacted = fork(), fork()
     driver.send(keep={"sequence": kept, "first": 17, "indices": [18, 20]})

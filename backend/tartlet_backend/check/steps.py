@@ -104,16 +104,21 @@ class Scenarios:
     def _hooked(self) -> list[Transcript]:
         """They undo their own work, so the model's results must come through them unchanged."""
         model = ModelSizes.of(self._info)
-        hooks = []
+        hooks: list[Hook] = []
         for layer, source in (0, "hidden"), (model.layers - 1, "hidden"), (None, "logits"):
-            nodes = (
+            nodes = [
                 Node(source),
                 Node("add", (0, 0)),
                 Node("subtract", (1, 0)),
                 Node("result", (2,)),
-            )
-            hooks.append(Hook("check", checked_graph(model, layer, nodes), ()))
-        return self._decode_forks(to_json([(0, HookList(hooks))]))
+            ]
+            nodes += [Node("max", (1,)), Node("record", (4,), text=str(len(hooks)))]
+            hooks.append(Hook("check", checked_graph(model, layer, tuple(nodes)), ()))
+        transcripts = self._decode_forks(to_json([(0, HookList(hooks))]))
+        effects = (each for result in self._driver.results.values() for each in result.effects)
+        if {len(each.records) for each in effects} != {len(hooks)}:
+            raise Failed("a hook has not run")
+        return transcripts
 
     def _swapping(self) -> list[Transcript]:
         driver = self._driver

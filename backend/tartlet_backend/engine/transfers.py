@@ -28,9 +28,8 @@ from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.scheduler import Scheduler
 
 MAX_SHARES = 1024  # For each tenant.
-MAX_STATE_BYTES = (
-    256 << 20
-)  # Tokens, notes and arrays: in a tenant's shares, and on their way to a run.
+# Of tokens, notes and arrays: in a tenant's shares, and on their way to a run.
+MAX_STATE_BYTES = 256 << 20
 LOAN_SECONDS = 24 * 3600
 # Runs work in a thread. Back on the engine's, its callback gets a function that gives the outcome.
 Background = Callable[[Callable[[], Any], Callable[[Callable[[], Any]], None]], None]

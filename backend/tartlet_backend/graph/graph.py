@@ -27,6 +27,7 @@ MAX_RECENT = 1 << 16
 MAX_PAST = 8192
 MAX_NAME = 64
 MAX_STACKED = 1 << 14  # Rows may differ in arrays of so many elements, and still run together.
+LONG = 512  # From this length on, a CPU fuses the work on a vector.
 NO_INSIDES = (
     "a scripted model has no layers, and so no hidden states, attention, embeddings or steering. "
     "Use a real model."
@@ -52,10 +53,13 @@ _NEED_INSIDES = {"embedding", "layer", "unembed", "embed", "feed"}
 _ONLY_AT_READOUTS = {"logits", "logprobs", "temperature", "uniform", "past", "draw", "stop", "feed"}
 # How much slower than a sum these are for each element. The host gathers `recent` and `past`.
 _WEIGHTS = (
-    dict.fromkeys(["pow", "floor_divide", "remainder", "cumulative_sum", "hash", "uniform"], 4)
-    | dict.fromkeys(["take", "take_along_axis", "top_k", "quantile"], 4)
-    | dict.fromkeys(["recent", "past", "record"], 16)
+    dict.fromkeys(["cumulative_sum", "hash", "uniform", "take", "take_along_axis", "top_k"], 4)
+    | dict.fromkeys(["pow", "quantile"], 8)
+    | dict.fromkeys(["recent", "record"], 16)
+    | dict.fromkeys(["floor_divide", "remainder", "past"], 64)
 )
+_SORT_WEIGHT = 64  # For a quantile that the CPU's kernel doesn't take.
+_VECTOR_ELEMENTS = 32  # Beginning a vector costs as much, which shows when they are short.
 _NOTHING = Type(BOOL)
 
 
@@ -75,6 +79,7 @@ class Graph:
         self.layers: set[int] = set()  # Those whose output it reads, with -1 for the embedding.
         self.effects: set[str] = set()
         self.effects_before_draw: set[str] = set()
+        self._weights: set[int] = set()
         if layer is not None:
             self._check_layer(layer, model.layers - 1)
 
@@ -93,6 +98,8 @@ class Graph:
         cost = self.cost.plus(self._cost_of(node, types, Typed(result, operands)))
         check_cost(cost, self.model)
 
+        if self._is_weights(node, result):
+            self._weights.add(len(self.nodes))
         self.cost = cost
         self.nodes.append(node)
         self.types.append(result)
@@ -202,22 +209,35 @@ class Graph:
     def _cost_of(self, node: Node, types: list[Type], typed: Typed) -> Cost:
         name = node.operation
         result, operands = typed
-        pairs = zip(types, operands, strict=True)
-        converted = sum(each.size for each, dtype in pairs if each.dtype != dtype)
-        # Large data is shared by all rows, and these only look at it.
-        is_view = name in ("slice", "permute_dims") or (
-            name == "reshape" and self.nodes[node.inputs[0]].operation == "data"
-        )
-        if is_view or (name == "data" and result.size > MAX_STACKED):
-            elements = 0
-        elif name in ("take", "matmul"):
-            elements = result.size
-        else:
-            elements = max(each.size for each in (result, *types))
+        if self._is_weights(node, result) or name in ("slice", "permute_dims"):
+            return Cost(nodes=1)
+        # What it reads whole. Weights are read once for all rows, and count as products.
+        read = [] if name == "take" else types
+        if name == "matmul":
+            read = [self.types[number] for number in node.inputs if number not in self._weights]
+        elements = max(map(_elements, [result, *read]))
         if name.startswith("scatter"):
             elements += 16 * types[0].size
+        weight = _WEIGHTS.get(name, 1)
+        if name == "quantile":
+            dtype, shape = types[0]
+            weight = (
+                weight if dtype == FLOAT and len(shape) < 3 and shape[-1] >= LONG else _SORT_WEIGHT
+            )
+        pairs = zip(types, operands, strict=True)
+        converted = sum(each.size for each, dtype in pairs if each.dtype != dtype)
         inner = types[0].shape[-1] if name in ("matmul", "unembed") else 0
-        return Cost(1, elements * _WEIGHTS.get(name, 1) + converted, result.size * inner)
+        return Cost(1, elements * weight + converted, result.size * inner)
+
+    def _is_weights(self, node: Node, result: Type) -> bool:
+        """Large data, which all rows share, or a view of it that a product takes as it is."""
+        if node.operation == "data":
+            return result.size > MAX_STACKED
+        if not node.inputs or node.inputs[0] not in self._weights:
+            return False
+        if node.operation == "reshape":
+            return self.nodes[node.inputs[0]].operation == "data"
+        return node.operation == "permute_dims" and len(result.shape) == 2
 
     def _note(self, node: Node, types: list[Type]) -> None:
         name = node.operation
@@ -260,6 +280,11 @@ def check_name(name: str, what: str) -> None:
     if not (0 < len(name) <= MAX_NAME and name.isprintable()):
         given = reprlib.repr(name)
         raise invalid(f"the name of {what} has 1 to {MAX_NAME} printable characters, not {given}.")
+
+
+def _elements(type: Type) -> int:
+    vectors = type.size // type.shape[-1] if len(type.shape) > 1 else 0
+    return max(type.size, _VECTOR_ELEMENTS * vectors)
 
 
 def _check_window(node: Node, most: int) -> None:

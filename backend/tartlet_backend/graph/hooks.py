@@ -66,6 +66,9 @@ class Chain:
         for record, count in (pair for graph in graphs for pair in graph.pasts.items()):
             self.pasts[record] = max(count, self.pasts.get(record, 0))
 
+        # Whether a generation's next token needs anything of this one.
+        self.remembers = self.recent > 1 or bool(self.pasts) or "feed" in self.effects
+
         large = [a.digest for hook in hooks for a in hook.arrays if a.type.size > MAX_STACKED]
         # Rows whose chains have the same key run together.
         self.key = _digest([*(graph.digest for graph in graphs), *large])
@@ -121,7 +124,7 @@ def check_count(hooks: int) -> None:
 
 def _has_type(parameter: Parameter, expected: Type) -> bool:
     if not isinstance(parameter, int | float):
-        return parameter.type == expected
+        return parameter.type == expected and bool(expected.shape)
     in_range = isinstance(parameter, float) or -(1 << 63) <= parameter < 1 << 63
     return not expected.shape and type(parameter) is _SCALARS[expected.dtype] and in_range
 

@@ -27,7 +27,8 @@ class Type(NamedTuple):
         if len(shape) > MAX_AXES:
             raise invalid(f"an array may have {MAX_AXES} axes, not {len(shape):,}. Reshape it.")
         if min(shape, default=1) < 1:
-            raise invalid(f"an array of shape {tuple(shape)} is empty. Give each axis an element.")
+            advice = "Give each axis an element. In a list of tokens, -1 can stand for none."
+            raise invalid(f"an array of shape {tuple(shape)} is empty. {advice}")
         return Type(dtype, tuple(shape))
 
     @property

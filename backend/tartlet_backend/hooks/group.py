@@ -263,11 +263,13 @@ def _past_of_host(
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     dtype, shape = record.type
     key = record.key
-    nothing = bytes(record.type.nbytes)
-    found: list[bytes | None] = []
-    for member in members:
+    values = np.zeros((len(members), count, *shape), dtype)
+    known = np.zeros((len(members), count), np.bool_)
+    for row, member in enumerate(members):
         tokens = member.windows.past[-count:] if member.windows else []
-        found += [None] * (count - len(tokens)) + [records.get(key) for records in tokens]
-    values = np.frombuffer(bytearray().join(each or nothing for each in found), dtype)
-    known = np.array([each is not None for each in found])
-    return values.reshape(-1, count, *shape), known.reshape(-1, count)
+        found = {n: each[key] for n, each in enumerate(tokens, count - len(tokens)) if key in each}
+        if found:
+            places = list(found)
+            values[row, places] = np.frombuffer(b"".join(found.values()), dtype).reshape(-1, *shape)
+            known[row, places] = True
+    return values, known

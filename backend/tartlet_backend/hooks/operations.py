@@ -94,6 +94,10 @@ class Operations:
     def copy(self, x: Any) -> Any:
         return x.copy()
 
+    def fill_rows(self, x: Any, rows: Any, number: int) -> None:
+        """The one change in place. `rows` is a slice or an array."""
+        x[rows] = number
+
     def arange(self, count: int) -> Any:
         return np.arange(count)[None]
 
@@ -104,7 +108,7 @@ class Operations:
         return np.take_along_axis(x, indices.clip(0, x.shape[-1] - 1), -1)
 
     def top_k(self, x: Any, k: int) -> Any:
-        return np.argsort(x, -1, kind="stable")[..., ::-1][..., :k].copy()
+        return np.argsort(x, -1)[..., ::-1][..., :k].copy()
 
     def scatter(self, indices: Any, values: Any, size: int, adds: bool) -> Any:
         """All indices are in range, and have the shape of the values."""
@@ -115,7 +119,7 @@ class Operations:
 
     def take_shared(self, x: Any, indices: Any) -> Any:
         """The same indices for all rows."""
-        return x.take(indices, 1)
+        return x.take(indices, 1) if x.flags.c_contiguous else x[:, indices]  # Neither copies x.
 
     def product(self, left: Any, right: Any) -> Any:
         return left @ right
@@ -133,7 +137,8 @@ class Operations:
         return x.reshape(len(x), *shape)
 
     def slice(self, x: Any, axis: int, start: int, count: int, step: int) -> Any:
-        part = slice(start, start + (count - 1) * step + 1, step)
+        # An unused step could be large enough to overflow the strides.
+        part = slice(start, start + (count - 1) * step + 1, step if count > 1 else 1)
         return x[(slice(None),) * (axis + 1) + (part,)]
 
     def concat(self, *arguments: Any) -> Any:

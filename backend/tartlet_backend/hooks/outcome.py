@@ -17,9 +17,10 @@ Outcome = tuple[dict[int, Effects], dict[int, str]]  # By readout; and faults in
 def download(groups: list[Group], operations: Operations) -> Callable[[], Outcome]:
     wanted: dict[tuple[int, str, str], Any] = {}
     for number, group in enumerate(groups):
-        for kind, found in ("checks", group.checks), ("stops", group.stops):
-            if found:
-                wanted[number, kind, ""] = operations.xp.stack([flags for _, flags in found])
+        if group.checks:
+            wanted[number, "faults", ""] = ~operations.xp.stack([x for _, x in group.checks])
+        if group.stops:
+            wanted[number, "stops", ""] = operations.xp.stack([x for _, x in group.stops])
         if group.fed:
             wanted[number, "fed", "vectors"], wanted[number, "fed", "when"] = group.fed
         if group.records and (reading := _reading(group)):
@@ -60,7 +61,7 @@ class _Summary:
         for which, place in np.argwhere(arrays[number, "stops", ""]) if self._stopping else ():
             name = members[place].chain.hooks[self._stopping[which]].name
             effects[members[place].readout].setdefault("stopped_by", name)
-        for which, place in np.argwhere(~arrays[number, "checks", ""]) if self._checked else ():
+        for which, place in np.argwhere(arrays[number, "faults", ""]) if self._checked else ():
             member = members[place]
             name = member.chain.hooks[self._checked[which]].name
             message = (

@@ -13,7 +13,7 @@ from tartlet_backend.hooks.group import Carried, Group, Model, Shared
 from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.hooks.outcome import Outcome
 from tartlet_backend.hooks.program import Program
-from tartlet_backend.hooks.step import StepHooks
+from tartlet_backend.hooks.step import StepHooks, Token
 from tartlet_backend.plan import FEED, StepPlan
 from tartlet_backend.plan.hooks import HookedRow
 
@@ -28,7 +28,7 @@ class HookRunner:
         self._programs: WeakKeyDictionary[Graph, Program] = WeakKeyDictionary()
         # Both are from the last step.
         self._data: dict[tuple[bytes, ...], Data] = {}
-        self._carried: dict[tuple[int, bool], tuple[Carried, int]] = {}
+        self._carried: dict[Token, tuple[Carried, int]] = {}
 
     def begin(self, plan: StepPlan, tokens: Callable[[], Any]) -> StepHooks | None:
         """`tokens` gives those of the plan's rows, as an array of the executor."""
@@ -52,7 +52,12 @@ class HookRunner:
             chains = [chain] if len(set(digests)) == 1 else [member.chain for member in members]
             digests = digests[: len(chains)]
             data = self._data[digests] = earlier_data.get(digests) or self._upload(chains)
-            earlier = [None if m.windows else carried.get((m.owner, at_readouts)) for m in members]
+            earlier = [
+                carried[each.owner, each.token_index, at_readouts]
+                if chain.remembers and not each.windows
+                else None
+                for each in members
+            ]
             programs = [self._program(hook.graph) for hook in chain.hooks]
             groups.append(Group(members, programs, data, earlier, shared))
         return StepHooks(groups, self.operations, plan.rows[FEED].tolist())
@@ -68,7 +73,7 @@ class HookRunner:
             return None
         given = self.operations.copy(self.operations.adopt(tokens()))
         if plan.embedded:
-            given[self.operations.upload(np.array(plan.embedded))] = -1
+            self.operations.fill_rows(given, self.operations.upload(np.array(plan.embedded)), -1)
         return given
 
     def _program(self, graph: Graph) -> Program:

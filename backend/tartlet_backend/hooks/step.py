@@ -13,8 +13,10 @@ from tartlet_backend.graph.types import BOOL, FLOAT, Record
 from tartlet_backend.hooks.group import Carried, Group, joined, select
 from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.hooks.outcome import Outcome, download
+from tartlet_backend.plan.hooks import NO_READOUT
 
 EMBEDDING = -1  # As a layer.
+Token = tuple[int, int, bool]  # Its owner, its index, and whether this is of its logits hooks.
 quietly = np.errstate(all="ignore")
 
 
@@ -61,7 +63,7 @@ class StepHooks:
                 group.run_hook(number)
             if group.current is not output:
                 residual[rows] = group.current
-                update[rows] = 0
+                operations.fill_rows(update, rows, 0)
             if layer in group.chain.layers:
                 group.layers[layer] = group.current
 
@@ -98,16 +100,16 @@ class StepHooks:
         for group, own in self._places.items():
             group.resume(tokens[own], logprobs[own])
 
-    def carry(self) -> dict[tuple[int, bool], tuple[Carried, int]]:
-        """For the next step: by a row's owner, and by whether its hooks are logits hooks."""
+    def carry(self) -> dict[Token, tuple[Carried, int]]:
+        """For the tokens that follow the readouts: what their groups leave, and a row of that."""
         carried = {}
         for group in self._groups:
             draw = group.members[0].draw
-            remembers = group.chain.recent > 1 or group.chain.pasts or group.fed
-            if remembers and (not draw or draw.is_made):
+            if group.chain.remembers and (not draw or draw.is_made):
                 state = group.carry(partial(self._newest, group))
                 for number, member in enumerate(group.members):
-                    carried[member.owner, bool(draw)] = state, number
+                    if member.readout != NO_READOUT:
+                        carried[member.owner, member.token_index + 1, bool(draw)] = state, number
         return carried
 
     def download(self) -> Callable[[], Outcome]:

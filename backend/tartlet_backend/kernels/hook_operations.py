@@ -44,6 +44,13 @@ class TorchOperations(Operations):
     def copy(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
+    def fill_rows(self, x: Tensor, rows: Tensor | slice, number: int) -> None:
+        """Assigning a number through an index would upload it, and wait for that."""
+        if isinstance(rows, slice):
+            x[rows].fill_(number)
+        else:
+            x.index_fill_(0, rows, number)
+
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self._device)[None]
 
@@ -55,8 +62,7 @@ class TorchOperations(Operations):
         return torch.gather(source, -1, clamped)
 
     def take_shared(self, x: Tensor, indices: Tensor) -> Tensor:
-        taken = x.index_select(1, indices.reshape(-1))
-        return taken.reshape(len(x), *indices.shape, *x.shape[2:])
+        return x[:, indices[None]][:, 0]  # An index without axes would be read by the host.
 
     def top_k(self, x: Tensor, k: int) -> Tensor:
         _, indices = self._arrays.top(x.reshape(-1, x.shape[-1]), k)

@@ -52,8 +52,10 @@ class RequestHooks:
         self._logits = None if forward.without_logits_hooks else self._history.current.logits
         self._owner = next(_owners)
         # For generated tokens: the sequence's length with each, and its records.
-        self._past: list[tuple[int, Records]] = [(x.end, dict(x.records)) for x in forward.past]
-        self._longest_past = max(self._logits.pasts.values(), default=0) if self._logits else 0
+        self._past = [(x.end, dict(x.records)) for x in forward.past]
+        pasts = self._logits.pasts if self._logits else {}
+        self._windows_by_key = {record.key: count for record, count in pasts.items()}
+        self._longest_past = max(pasts.values(), default=0)
         self._generates = forward.HasField("generate")
         self._begun = forward.generate.begun
         self._min_tokens = forward.sampler.shaping.min_tokens
@@ -81,7 +83,13 @@ class RequestHooks:
 
     def note_generated(self, length: int, records: Records) -> None:
         if self._longest_past:
-            self._past.append((length, records))
+            # Each value is kept only as long as its own window reaches it.
+            self._past.append(
+                (length, {k: records[k] for k in self._windows_by_key if k in records})
+            )
+            for key, count in self._windows_by_key.items():
+                if count < len(self._past):
+                    self._past[-count - 1][1].pop(key, None)
             del self._past[: -self._longest_past]
 
     def may_stop(self, received: int) -> bool:

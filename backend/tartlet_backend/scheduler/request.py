@@ -67,9 +67,8 @@ class Request:
         shapes = forward.sampler.HasField("shaping")
         self.has_grammar = self.constraints.has_grammar
         self.has_options = shapes or self.has_grammar or self.spec.wants_details
-        self.is_plain = not (
-            self.has_options or sequence.variant or self.hooks
-        )  # Its row says all about it.
+        # Whether its persistent row says all about it.
+        self.is_plain = not (self.has_options or sequence.variant or self.hooks)
 
         self.launched = 0  # Its readouts in steps that were launched.
         self.credit = 0  # For a generation: how many it may launch until its guest has read some.

@@ -40,6 +40,7 @@ class Generation(Work):
         self._unread_pages: list[Held] = []
         self._last_read = pb.Progress()
         self._order = pb.Generate()
+        self._recorded_bytes = 0
 
     @staticmethod
     def create(run: Run, sequence: Sequence) -> "Generation":
@@ -120,6 +121,7 @@ class Generation(Work):
         length = sequence.length()
         try:
             sequence.layout.check_room(len(loop.texts))
+            self._count_records(loop.unread)
             sequence.hooks = sequence.hooks.after_steps(length, loop.unread, self.run.allowance)
         except TartletError as error:
             self._abort(error)
@@ -172,6 +174,16 @@ class Generation(Work):
 
     def cached_tokens(self) -> int:
         return self._loop.cached_tokens if self._loop else 0
+
+    def _count_records(self, steps: pb.Progress) -> None:
+        """A reply holds them all, and a guest that runs out of memory in a call just crashes."""
+        self._recorded_bytes += sum(effects.ByteSize() for effects in steps.effects)
+        if self._recorded_bytes > (mib := self.run.settings.guest_memory // 2) << 20:
+            raise TartletError(
+                "limit-exceeded",
+                f"the hooks of one generation may record {mib:,} MiB, half of --guest-memory. "
+                "Record less, or generate fewer tokens at a time.",
+            )
 
     def _release(self) -> None:
         super()._release()

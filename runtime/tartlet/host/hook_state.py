@@ -2,14 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import NamedTuple
 
+from tartlet.errors import TartletError
 from tartlet.host.allowance import Allowance, Portion
 from tartlet.host.link import Link
 from tartlet.host.run import Run
 from tartlet.host.uploads import Upload
-from tartlet_backend.graph.graph import MAX_PAST
 from tartlet_backend.graph.history import History, parse
 from tartlet_backend.graph.hooks import HookList
 from tartlet_backend.protocol import backend_pb2 as pb
@@ -57,7 +56,11 @@ class HookState(NamedTuple):
         past = self.past
         for end, records in tokens:
             size = sum(PAST_BYTES + len(value) for value in records.values())
-            past = Past(end, records, past, allowance.take(PAST_BYTES + size))
+            try:
+                past = Past(end, records, past, allowance.take(PAST_BYTES + size))
+            except TartletError as error:
+                cause = f"`past` keeps {PAST_BYTES + size:,} bytes for each generated token, and"
+                raise TartletError(error.kind, f"{cause} {error.message}") from None
         return self._replace(past=past)
 
     def after_steps(self, length: int, steps: pb.Progress, allowance: Allowance) -> "HookState":
@@ -81,13 +84,15 @@ class HookState(NamedTuple):
         """
         if not (pasts := self.history.current.pasts):
             return []
-        count = max(pasts.values())
+        reaches = {record.key: count for record, count in pasts.items()}
+        longest = max(reaches.values())
         tokens = [*self._past_of(first + 1, unread)][::-1] if unread else []
-        for token in self._newest_first():
-            count -= token.end <= first + 1
-            if count < 0:
+        age = 0
+        for end, records, _, _ in self._newest_first():
+            age += end <= first + 1
+            if age > longest:
                 break
-            tokens.append(token[:2])
+            tokens.append((end, {k: v for k, v in records.items() if age <= reaches.get(k, -1)}))
         return [pb.PastToken(end=end, records=records) for end, records in reversed(tokens)]
 
     def write_to(self, state: pb.State, keep: Sequence[int] | None = None) -> pb.State:
@@ -96,8 +101,8 @@ class HookState(NamedTuple):
         tokens = list(self._newest_first())
         if keep is not None:  # What a removed token has recorded stays as long as it can be read.
             kept: Collection[int] = set(keep)
-            older = (token for token in islice(tokens, MAX_PAST, None) if token.end - 1 in kept)
-            tokens = [*tokens[:MAX_PAST], *older]
+            reach = max(self.history.current.pasts.values(), default=0)
+            tokens = tokens[:reach] + [token for token in tokens[reach:] if token.end - 1 in kept]
         for end, records, _, _ in reversed(tokens):
             state.past.add(end=end if keep is None else bisect_left(keep, end), records=records)
         return state

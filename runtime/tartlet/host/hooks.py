@@ -37,6 +37,8 @@ class Array(Resource):
 
     @staticmethod
     def create(run: Run, model: Model, dtype: str, shape: list[int]) -> "Array":
+        if not shape:
+            raise invalid("an array needs an axis. Give one number to the graph itself.")
         return Array(run, Upload(run, model.link, Type.checked(dtype, shape)))
 
     def write(self, base64: str) -> None:

@@ -51,6 +51,8 @@ class Builder:
 
     def add(self, operation: str, inputs: list[int], sizes: list[int], text: str) -> _trace.Node:
         needs = f"layers[{sizes[0]}]" if operation == "layer" else operation
+        if operation == "feed" and not self._given:
+            raise InvalidArgument("try_on needs `embedding` or `embed`, for the width of a vector.")
         if operation in ("embedding", "layer", "embed", "unembed") and needs not in self._given:
             raise InvalidArgument(f"try_on needs `{needs}` for this.")
         node = Node(operation, tuple(inputs), tuple(sizes), text)
@@ -90,12 +92,19 @@ def try_on(
     drawn: int | None = None,
 ) -> Trial:
     is_residual = hook._layer is not None
+    others = {"logits": logits, "logprobs": logprobs, "drawn": drawn}
+    for name, value in others.items() if is_residual else [("hidden", hidden)]:
+        if value is not None:
+            raise InvalidArgument(f"`{name}` is for the other kind of hook than {hook!r}.")
     stream = _vector(hidden, "hidden") if is_residual else _vector(logits, "logits")
     given = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
     outputs = {k: _vector(each, f"layers[{k}]") for k, each in given}
-    layer_count = max(1, 1 + max([*outputs, hook._layer or 0]), -(hook._layer or 0))
+    # The model has the layers that are counted from its start, and then those from its end.
+    numbers = [*outputs, *([] if hook._layer is None else [hook._layer])]
+    layer_count = max(1, 1 + max(-1, *numbers, -1) - min(0, *numbers, 0))
     if is_residual:
-        outputs[from_the_first(hook._layer, layer_count)] = stream
+        outputs[hook._layer or 0] = stream
+    outputs = {k % layer_count: output for k, output in outputs.items()}
     model = _Model(embed, unembed)
     names = {f"layers[{k}]" for k in outputs} | model.given
     if embedding is not None:
@@ -132,8 +141,10 @@ def try_on(
         normaliser = np.logaddexp.reduce(own_logits, keepdims=True)
         (stream,) = step.before_draw(stream[None], [0], own_logits[None], normaliser)
         drawn = int(stream.argmax()) if drawn is None else drawn
-        chances = operations.log_softmax(stream / np.float32(temperature or 1))
-        step.after_draw(np.array([drawn], INT), chances[[drawn]])
+        if not 0 <= drawn < len(stream):
+            raise InvalidArgument(f"drawn is {drawn:,}, but the last token is {len(stream) - 1:,}.")
+        logprob = operations.log_softmax(stream / np.float32(temperature or 1))[[drawn]]
+        step.after_draw(np.array([drawn], INT), logprob if temperature else np.zeros(1, FLOAT))
     found, faults = runner.end(step)()
     effects = found.get(0, NO_EFFECTS)
     if fault := effects.fault or faults.get(0):

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tartlet_backend.graph.types import BOOL, FLOAT, INT, Shape
+from tartlet_backend.graph.graph import EFFECTS, LONG
+from tartlet_backend.graph.types import BOOL, FLOAT, INT, ITEM_BYTES, Shape
 from tartlet_backend.hooks.lowering import Lowered
 from tartlet_backend.hooks.operations import Fused
 from tartlet_backend.kernels.cpu import vectors
 
-LONG = 512  # Without so long a vector, NumPy is done before a segment has begun.
 SHARED_WORK = 1 << 16  # Elements from which a second thread helps.
 
 
@@ -24,13 +24,17 @@ def fuse(graph: Lowered, numbers: list[int], threads: int) -> list[int | Fused]:
     leading = {number: _leading_shape(graph, number) for number in numbers}
     stages: dict[int, int] = {}  # Even for NumPy.
     members: defaultdict[tuple[int, Shape | None], list[int]] = defaultdict(list)
+    last_effect = 0
     for number in numbers:
         own = leading[number]
         sources = (n for n in graph.nodes[number].inputs if n in stages)
         # A number for each vector of a matrix is whole only once its segment has ended.
         waits = {n: leading[n] != own or bool(own and graph.types[n].shape == own) for n in sources}
         stage = max((stages[n] + must_wait for n, must_wait in waits.items()), default=0)
-        stages[number] = stage = stage + (stage % 2 == (own is None))
+        stage += stage % 2 == (own is None)
+        if graph.nodes[number].operation in EFFECTS:  # They keep their order.
+            last_effect = stage = max(stage, last_effect)
+        stages[number] = stage
         members[stage, own].append(number)
     users: defaultdict[int, set[int]] = defaultdict(set)
     for number, node in enumerate(graph.nodes):
@@ -65,6 +69,7 @@ class Segment:
         self._work = self._vectors * sum(_width(graph, number) for number in numbers)
         self.inputs = tuple(sorted({n for each in numbers for n in nodes[each].inputs} - own))
         self.outputs = tuple(number for number in numbers if users[number] - own)
+        self._arguments = [graph.types[number] for number in self.inputs]
         self._results = [graph.types[number] for number in self.outputs]
 
         def is_inlined(number: int) -> bool:
@@ -108,7 +113,10 @@ class Segment:
         rows = max(map(len, inputs))
         table = []
         kept = []  # The table has only their addresses.
-        for x in inputs:
+        for x, (dtype, shape) in zip(inputs, self._arguments, strict=True):
+            if x.shape[1:] != shape or len(x) not in (1, rows) or x.itemsize != ITEM_BYTES[dtype]:
+                # The kernel checks no bounds.
+                raise TypeError(f"{x.dtype} of {x.shape} has come in place of {dtype} of {shape}")
             if x.itemsize == 8 or (x.ndim > 1 and x.strides[-1] != x.itemsize):
                 kept.append(x := np.ascontiguousarray(x, FLOAT if x.itemsize == 8 else None))
             vector_stride = x.strides[1] if x.ndim == 3 and x.shape[1] > 1 else 0

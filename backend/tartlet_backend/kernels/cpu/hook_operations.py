@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tartlet_backend.graph.graph import LONG
 from tartlet_backend.hooks.lowering import Lowered
 from tartlet_backend.hooks.operations import Fused, Operations
 from tartlet_backend.kernels.cpu import cache, fusion, vectors
@@ -44,7 +45,7 @@ class NumbaOperations(Operations):
         return self._torch.scatter(self.release(indices), self.release(values), size, adds).numpy()
 
     def hash(self, a: Array, b: Array) -> Any:
-        if b.ndim != 2 or a.shape[1] != 1 or b.shape[1] < fusion.LONG:
+        if b.ndim != 2 or a.shape[1] != 1 or b.shape[1] < LONG:
             return super().hash(a, b)
         return self._hash(a, np.ascontiguousarray(b))
 

@@ -42,19 +42,17 @@ class _Compiled:
 
     def __init__(self, kernels: NumbaKernels, steps: list[Instruction | _Pause]) -> None:
         self._kernels = kernels
-        self._instructions: list[Instruction] = []  # They keep their tensors alive.
+        self.instructions: list[Instruction] = []  # They keep their tensors alive.
         self._pauses: list[tuple[int, int, Any, Any]] = []  # Each after so many instructions.
         for step in steps:
             if isinstance(step, _Pause):
-                tensors = (
-                    step.residual,
-                    step.update,
-                )  # Between two layers, each call into torch is slow.
+                # Between two layers, each call into torch would be slow.
+                tensors = step.residual, step.update
                 residual, update = (None if x is None else x.numpy() for x in tensors)
-                self._pauses.append((len(self._instructions), step.layer, residual, update))
+                self._pauses.append((len(self.instructions), step.layer, residual, update))
             else:
-                self._instructions.append(step)
-        self._table = assemble(self._instructions)
+                self.instructions.append(step)
+        self._table = assemble(self.instructions)
 
     def __call__(self, rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
         done = 0
