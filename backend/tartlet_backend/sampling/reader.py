@@ -127,24 +127,44 @@ class Reader:
         results = {"samples": samples}
         if shapings:
             scores = self._shape(logits, shapings, own_tokens)
-            if hooks and hooked:
-                unpadded = logits[:, : self._vocab_size]
-                scores = hooks.before_draw(scores, [*shapings], unpadded, samples[:, NORMALISER])
-            drawn, found = self._sample(scores, readouts.samplers[[*shapings]], self._vocab_size)
-            if hooks and hooked:
-                hooks.after_draw(drawn, found[:, SAMPLED_LOGPROB])
-                own = [options.get(n, Options()).targets if n in hooked else () for n in shapings]
-                if pairs := [(row, token) for row, each in enumerate(own) for token in each]:
-                    results["hooked_targets"] = self._targets(scores, found[:, NORMALISER], pairs)
-            rows = self.arrays.upload(list(shapings), np.int64)
-            tokens[rows] = drawn
-            samples[:, TOKEN][rows] = found[:, TOKEN]
-            samples[:, LOGPROB][rows] = logits[rows, drawn] - samples[:, NORMALISER][rows]
-            samples[:, SAMPLED_LOGPROB][rows] = found[:, SAMPLED_LOGPROB]
+            results |= self._draw_again(
+                logits, scores, readouts, [*shapings], hooks, tokens, samples
+            )
         probed = dict(probed or {})
         if options:
             results |= self._details(logits, samples[:, NORMALISER], options, probed)
         return tokens, Pending(self.arrays, results, options, probed, hooked)
+
+    def _draw_again(
+        self,
+        logits: Any,
+        scores: Any,
+        readouts: Readouts,
+        numbers: list[int],
+        hooks: LogitsHooks | None,
+        tokens: Any,
+        samples: Any,
+    ) -> dict[str, Any]:
+        """Replaces those readouts' tokens and samples. Gives any more results."""
+        normalisers = samples[:, NORMALISER]
+        hooked = hooks.readouts if hooks else []
+        if hooks and hooked:
+            scores = hooks.before_draw(scores, numbers, logits[:, : self._vocab_size], normalisers)
+        drawn, found = self._sample(scores, readouts.samplers[numbers], self._vocab_size)
+        if hooks and hooked:
+            hooks.after_draw(drawn, found[:, SAMPLED_LOGPROB])
+        rows = self.arrays.upload(numbers, np.int64)
+        where = slice(None) if len(numbers) == len(samples) else rows  # A slice is faster.
+        tokens[where] = drawn
+        samples[where, TOKEN] = found[:, TOKEN]
+        samples[where, LOGPROB] = logits[rows, drawn] - normalisers[where]
+        samples[where, SAMPLED_LOGPROB] = found[:, SAMPLED_LOGPROB]
+        asking = readouts.options.keys() & hooked
+        own = [readouts.options[number].targets if number in asking else () for number in numbers]
+        pairs = [(row, token) for row, targets in enumerate(own) for token in targets]
+        return (
+            {"hooked_targets": self._targets(scores, found[:, NORMALISER], pairs)} if pairs else {}
+        )
 
     def _shape(
         self, logits: Any, shapings: dict[int, Shaping], own_tokens: Callable[[], Any] | None
