@@ -1,7 +1,7 @@
 """All hooks of one step: between the layers, and around the draw."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -116,18 +116,21 @@ class StepHooks:
         """Starts the copies. What it returns waits for them."""
         return download(self._groups, self._operations)
 
-    def _find_feeds(self, feeds: list[int]) -> Any:
-        """The rows whose input may be a vector that has not reached the host."""
+    def _find_feeds(self, feeds: list[int]) -> Iterator[tuple[Any, Any, Any]]:
+        """Rows whose input may be a vector that has not reached the host, the vectors, and
+        whether each row is fed."""
         for group in self._at_readouts:
-            for carried, rows, members in group.runs() if "feed" in group.chain.effects else ():
-                pairs = [
-                    (m.row, r) for m, r in zip(members, rows, strict=False) if feeds[m.row] >= 0
-                ]
-                if carried and carried.feed and pairs:
-                    targets, sources = (
-                        select(self._operations, list(x)) for x in zip(*pairs, strict=True)
-                    )
-                    yield targets, *(x[sources] for x in carried.feed)
+            if "feed" not in group.chain.effects:
+                continue
+            for carried, carried_rows, members in group.runs():
+                if not carried or not carried.feed:
+                    continue
+                fed = [number for number, member in enumerate(members) if feeds[member.row] >= 0]
+                if fed:
+                    targets = select(self._operations, [members[number].row for number in fed])
+                    sources = select(self._operations, [carried_rows[number] for number in fed])
+                    vectors, when = carried.feed
+                    yield targets, vectors[sources], when[sources]
 
     def _newest(self, group: Group, record: Record) -> tuple[Any, NDArray[np.bool_]]:
         """What was recorded for a group's rows: by itself, or by residual hooks of those rows."""

@@ -39,7 +39,7 @@ from tartlet_backend.protocol import SLOW_KERNELS, BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.endpoint import PROTOCOL
 from tartlet_backend.protocol.layout import PAGE_SIZE
-from tartlet_backend.scheduler.scheduler import Budget, Scheduler
+from tartlet_backend.scheduler.scheduler import HOOK_LIMIT, Budget, Scheduler
 from tartlet_backend.snapshots.files import SnapshotFiles
 from tartlet_backend.snapshots.spool import Spool
 
@@ -48,7 +48,7 @@ GPU_WORKSPACE = 3 << 30  # Left free for activations, logits and graphs.
 MOST_FOR_ARRAYS = 2 << 30  # By default.
 # Each smaller figure still multiplies at nearly the device's full speed. The masks of torch's
 # attention grow with a step's tokens times their context, so it takes the small steps everywhere.
-LARGE_STEPS = Budget(4096, beside_streams=1024, hooks=Cost(2560, 1 << 28, 1 << 39))
+LARGE_STEPS = Budget(4096, beside_streams=1024, hooks=Cost(HOOK_LIMIT.nodes, 1 << 28, 1 << 39))
 SMALL_STEPS = Budget(512, beside_streams=64)
 
 

@@ -26,6 +26,8 @@ from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.step import HookedToken, Step
 
 ATTEMPTS = 3  # A request fails with its third failed step; after the first, it runs alone.
+# For the hooks of all rows of a step. The nodes bound its different graphs, at 5 or more for each.
+HOOK_LIMIT = Cost(nodes=2560, elements=1 << 27, products=1 << 33)
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,7 @@ class Budget:
     readouts: int = 256  # Each costs a row of logits, as wide as the vocabulary.
     # The tokens of input in a step that others wait on for their next token.
     beside_streams: int = 1 << 30
-    # For the hooks of all its rows. The nodes bound its different graphs, at 5 or more for each.
-    hooks: Cost = Cost(nodes=2560, elements=1 << 27, products=1 << 33)  # noqa: RUF009
+    hooks: Cost = HOOK_LIMIT
 
 
 class Scheduler:
