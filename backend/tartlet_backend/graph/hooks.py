@@ -65,6 +65,8 @@ class Chain:
         self.pasts: dict[Record, int] = {}
         for record, count in (pair for graph in graphs for pair in graph.pasts.items()):
             self.pasts[record] = max(count, self.pasts.get(record, 0))
+        self.pasts_by_key = {record.key: count for record, count in self.pasts.items()}
+        self.longest_past = max(self.pasts.values(), default=0)
 
         # Whether a generation's next token needs anything of this one.
         self.remembers = self.recent > 1 or bool(self.pasts) or "feed" in self.effects

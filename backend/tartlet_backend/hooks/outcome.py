@@ -16,28 +16,31 @@ Outcome = tuple[dict[int, Effects], dict[int, str]]  # By readout; and faults in
 
 def download(groups: list[Group], operations: Operations) -> Callable[[], Outcome]:
     wanted: dict[tuple[int, str, str], Any] = {}
+    summaries = []
     for number, group in enumerate(groups):
+        reading = [n for n, member in enumerate(group.members) if member.readout != NO_READOUT]
+        summaries.append(_Summary(number, group, reading))
         if group.checks:
             wanted[number, "faults", ""] = ~operations.xp.stack([x for _, x in group.checks])
         if group.stops:
             wanted[number, "stops", ""] = operations.xp.stack([x for _, x in group.stops])
         if group.fed:
             wanted[number, "fed", "vectors"], wanted[number, "fed", "when"] = group.fed
-        if group.records and (reading := _reading(group)):
+        if group.records and reading:
             rows = select(operations, reading)
             wanted |= {(number, "record", name): x[rows] for name, x in group.records.items()}
     arrived = operations.download(wanted)
-    summaries = [_Summary(number, group) for number, group in enumerate(groups)]
     return lambda: _outcome(summaries, arrived())
 
 
 class _Summary:
     """What is needed of a group once its arrays have arrived. The others may go before that."""
 
-    def __init__(self, number: int, group: Group) -> None:
+    def __init__(self, number: int, group: Group, reading: list[int]) -> None:
+        """`reading` are the places of the members that have a readout."""
         self._number = number
         self._members = group.members
-        self._reading = _reading(group)
+        self._reading = reading
         self._records = [r for r in group.chain.records if r.name in group.records]
         self._checked = [hook for hook, _ in group.checks]
         self._stopping = [hook for hook, _ in group.stops]
@@ -73,10 +76,6 @@ class _Summary:
                 effects[member.readout].setdefault("fault", message)
             else:
                 faults.setdefault(member.row, message)
-
-
-def _reading(group: Group) -> list[int]:
-    return [n for n, member in enumerate(group.members) if member.readout != NO_READOUT]
 
 
 def _outcome(summaries: list[_Summary], arrays: Mapping[Any, Any]) -> Outcome:

@@ -53,9 +53,6 @@ class RequestHooks:
         self._owner = next(_owners)
         # For generated tokens: the sequence's length with each, and its records.
         self._past = [(x.end, dict(x.records)) for x in forward.past]
-        pasts = self._logits.pasts if self._logits else {}
-        self._windows_by_key = {record.key: count for record, count in pasts.items()}
-        self._longest_past = max(pasts.values(), default=0)
         self._generates = forward.HasField("generate")
         self._begun = forward.generate.begun
         self._min_tokens = forward.sampler.shaping.min_tokens
@@ -82,15 +79,13 @@ class RequestHooks:
         return rows
 
     def note_generated(self, length: int, records: Records) -> None:
-        if self._longest_past:
+        if (chain := self._logits) and chain.pasts:
             # Each value is kept only as long as its own window reaches it.
-            self._past.append(
-                (length, {k: records[k] for k in self._windows_by_key if k in records})
-            )
-            for key, count in self._windows_by_key.items():
+            self._past.append((length, {k: records[k] for k in chain.pasts_by_key if k in records}))
+            for key, count in chain.pasts_by_key.items():
                 if count < len(self._past):
                     self._past[-count - 1][1].pop(key, None)
-            del self._past[: -self._longest_past]
+            del self._past[: -chain.longest_past]
 
     def may_stop(self, received: int) -> bool:
         return self._begun + received > self._min_tokens
@@ -104,7 +99,7 @@ class RequestHooks:
             known = self._sequence.tokens(max(0, index - count), index) if index else []
             tokens = [-1] * (count - len(known)) + [-1 if t == EMBEDDED else t for t in known]
         end = bisect_right(self._past, index + 1, key=_end) if chain.pasts else 0
-        past = self._past[max(0, end - self._longest_past) : end]
+        past = self._past[max(0, end - chain.longest_past) : end]
         return Windows(tokens, [records for _, records in past])
 
     def _draw(self, index: int) -> Draw:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tartlet.errors import TartletError, invalid
+from tartlet.host.capacity import check_fits, remaining
 from tartlet.host.holdings import Held
 from tartlet.host.hooks import Column, columns
 from tartlet.host.kv import Sequence
@@ -78,9 +79,9 @@ class Generation(Work):
             raise invalid("an empty context has no next token. Append something first.")
         sequence.check_visible(length - 1, "generate after")
         self._check_sampler()
-        in_context, in_pool = sequence.capacity()
+        in_context, in_pool = remaining(sequence.link, sequence.layout)
         steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
-        sequence.check_fits(steps)
+        check_fits(sequence.link, sequence.layout, steps)
         recorded = sequence.hooks.recorded_numbers(length - 1) if sequence.has_hooks() else 0
         credit = max(1, min(MAX_UNREAD, MAX_NUMBERS // max(1, self._top, recorded)))
         numbers = len(self._stop_tokens) + min(credit, steps) * recorded

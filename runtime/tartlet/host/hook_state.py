@@ -82,15 +82,15 @@ class HookState(NamedTuple):
 
         `unread` are steps that follow the sequence's end. The readout is then at the last of them.
         """
-        if not (pasts := self.history.current.pasts):
+        chain = self.history.current.logits
+        if not (chain and chain.pasts):
             return []
-        reaches = {record.key: count for record, count in pasts.items()}
-        longest = max(reaches.values())
+        reaches = chain.pasts_by_key
         tokens = [*self._past_of(first + 1, unread)][::-1] if unread else []
         age = 0
         for end, records, _, _ in self._newest_first():
             age += end <= first + 1
-            if age > longest:
+            if age > chain.longest_past:
                 break
             tokens.append((end, {k: v for k, v in records.items() if age <= reaches.get(k, -1)}))
         return [pb.PastToken(end=end, records=records) for end, records in reversed(tokens)]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tartlet.errors import invalid
+from tartlet.host.hook_state import NODE_BYTES
 from tartlet.host.models import Model
 from tartlet.host.run import Resource, Run, check_text_size
 from tartlet.host.uploads import Upload
@@ -13,7 +14,7 @@ from tartlet_backend.graph.hooks import Hook, Parameter
 from tartlet_backend.graph.types import BOOL, FLOAT, INT, Node, Record, Type
 from tartlet_backend.protocol import backend_pb2 as pb
 
-GRAPH_BYTES = 256 * graph.MAX_GRAPH_NODES
+GRAPH_BYTES = NODE_BYTES * graph.MAX_GRAPH_NODES
 
 
 class Value(NamedTuple):

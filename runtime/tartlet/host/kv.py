@@ -8,6 +8,7 @@ from typing import Any
 
 from tartlet.errors import TartletError, invalid
 from tartlet.host.allowance import Portion
+from tartlet.host.capacity import check_fits
 from tartlet.host.holdings import HeldLayout
 from tartlet.host.hook_state import HookState
 from tartlet.host.hooks import Graph
@@ -20,8 +21,7 @@ from tartlet.naming import check_kv_name
 from tartlet_backend.graph.history import to_json
 from tartlet_backend.graph.hooks import HookList, check_count
 from tartlet_backend.protocol import backend_pb2 as pb
-from tartlet_backend.protocol.layout import ALL, PAGE_SIZE, Layout
-from tartlet_backend.protocol.snapshot import MAX_LENGTH
+from tartlet_backend.protocol.layout import ALL
 
 __all__ = ["Page", "PendingSequence", "Sequence", "unshare"]
 MAX_NOTE = 16 << 20
@@ -67,7 +67,7 @@ class Sequence(Resource):
         for page in pages:
             page.check_intact()
             layout.adopt(page.layout, 0)
-        _check_fits(link, layout, 0)
+        check_fits(link, layout, 0)
         portion = run.allowance.take(pages[0].variant.ByteSize())
         changes = (
             (start + offset, listed)
@@ -144,7 +144,7 @@ class Sequence(Resource):
         self.check_idle()
         if "embeddings" not in extras:
             self.link.codec.check(tokens)
-        self.check_fits(len(tokens))
+        check_fits(self.link, self.layout, len(tokens))
         self.layout.check_room(len(tokens))
         if positions is not None:
             self._check_positions(positions, len(tokens))
@@ -351,22 +351,11 @@ class Sequence(Resource):
                 "busy", "a pass or a generation is running on this sequence. Await it, or fork."
             )
 
-    def check_fits(self, more: int) -> None:
-        _check_fits(self.link, self.layout, more)
-
     def check_visible(self, index: int, purpose: str) -> None:
         if index >= len(self.history):
             raise invalid(f"cannot {purpose} index {index:,} of {len(self.history):,} tokens.")
         if not self.layout.is_visible(index):
             raise invalid(f"cannot {purpose} index {index:,}: that token is hidden.")
-
-    def capacity(self) -> tuple[int, int]:
-        """How many more tokens the model takes, and how many the pool could hold."""
-        info = self.link.info
-        layout = self.layout
-        in_context = min(info.context_length - layout.visible_count(), MAX_LENGTH - len(layout))
-        free_pages = info.pool_pages - layout.pages_with(0)
-        return in_context, free_pages * PAGE_SIZE + layout.free_in_last_page()
 
     def _twin(self) -> "Sequence":
         """A fork for the host's own use, which a trace doesn't show."""
@@ -476,24 +465,3 @@ class Page(Sequence):
 
     def visible(self) -> list[bool]:
         return list(map(self.layout.is_visible, range(len(self.history))))
-
-
-def _check_fits(link: Link, layout: Layout, more: int) -> None:
-    info = link.info
-    if len(layout) + more > info.context_length:
-        if (visible := layout.visible_count() + more) > info.context_length:
-            raise TartletError(
-                "context-full",
-                f"the context would have {visible:,} tokens, but {info.name} takes "
-                f"{info.context_length:,}. Shorten it, or hide old tokens.",
-            )
-        if len(layout) + more > MAX_LENGTH:
-            message = f"a context may have {MAX_LENGTH:,} tokens with the hidden ones. Compact it."
-            raise TartletError("limit-exceeded", message)
-    if (pages := layout.pages_with(more)) > info.pool_pages:
-        raise TartletError(
-            "out-of-memory",
-            f"the context would have {layout.visible_count() + more:,} tokens in {pages:,} pages, "
-            f"but the whole KV pool holds {info.pool_pages * PAGE_SIZE:,} in {info.pool_pages:,}. "
-            "Shorten it, or raise --kv-tokens.",
-        )

@@ -6,7 +6,7 @@ As on a GPU, it sorts nothing: the thresholds of top-k and top-p are found bit b
 import numpy as np
 from numba import njit
 
-from tartlet_backend.kernels.cpu.simd import exp, f32, inner
+from tartlet_backend.kernels.cpu.simd import exp, f32, inner, rank, sum_of
 from tartlet_backend.kernels.draw import GROUP
 
 i32 = np.int32
@@ -37,30 +37,40 @@ def _pick(weights, noise):
     return best
 
 
-@njit(inline="always")
-def _rank(bits):
-    """An integer that is ordered as the float with these bits is."""
-    return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
-
-
 @inner
-def _argmax(bits):
-    """The first of the largest. Integers have a vectorised maximum, and floats with NaN don't."""
+def _largest_rank(bits):
     largest = i32(_LOWEST)
     for i in range(len(bits)):
-        largest = max(largest, _rank(bits[i]))
-    first = i32(len(bits))
-    for i in range(len(bits)):
-        first = min(first, i32(i) if _rank(bits[i]) == largest else i32(len(bits)))
-    return first
+        largest = max(largest, rank(bits[i]))
+    return largest
 
 
 @inner
-def _sum(values):
+def _argmax(bits, peaks):
+    """The first of the largest. It leaves the bits of each group's largest in `peaks`."""
+    best = 0
+    for group in range(len(peaks)):
+        peaks[group] = rank(_largest_rank(bits[group * GROUP : (group + 1) * GROUP]))
+        if rank(peaks[group]) > rank(peaks[best]):
+            best = group
+    token = best * GROUP
+    while bits[token] != peaks[best]:
+        token += 1
+    return token
+
+
+@inner
+def _sum_of_exps(logits, high):
     total = f32(0)
-    for i in range(len(values)):
-        total += values[i]
+    for i in range(len(logits)):
+        total += exp(logits[i] - high)
     return total
+
+
+@inner
+def _weigh(scores, peak, temperature, weights):
+    for i in range(len(scores)):
+        weights[i] = exp((scores[i] - peak) / temperature)
 
 
 @inner
@@ -68,30 +78,33 @@ def _keep_best(weights, bits, amounts, needed):
     """Keeps the fewest weights of the highest ranks whose amounts add up to what is needed."""
     lowest = _LOWEST
     for bit in range(31, -1, -1):
-        rank = i32(lowest + (1 << bit))
+        bound = i32(lowest + (1 << bit))
         total = f32(0)
         for i in range(len(bits)):
             amount = amounts[i]
-            total += amount if _rank(bits[i]) >= rank else f32(0)
+            total += amount if rank(bits[i]) >= bound else f32(0)
         if total >= needed and total > 0:
-            lowest = rank
+            lowest = bound
     for i in range(len(bits)):
         weight = weights[i]
-        weights[i] = weight if _rank(bits[i]) >= i32(lowest) else f32(0)
+        weights[i] = weight if rank(bits[i]) >= i32(lowest) else f32(0)
 
 
 @inner
 def sample(logits, vocab_size, settings, numbers, scratch, results):
     """One row. `settings` and `numbers` are its SAMPLER as float64 and as integers."""
     scores = logits[:vocab_size]
-    token = _argmax(scores.view(i32))
+    # After a grammar or a hook, most groups have no token left, and need no exponentials.
+    peaks = scratch[1, : -(-vocab_size // GROUP)]
+    token = _argmax(scores.view(i32), peaks.view(i32))
     peak = scores[token]
     high = peak
     for x in logits[vocab_size:]:
         high = max(high, x)
-    total = f32(0)
-    for i in range(len(logits)):
-        total += exp(logits[i] - high)
+    total = _sum_of_exps(logits[vocab_size:], high)
+    for group in range(len(peaks)):
+        if peaks[group] != -np.inf:
+            total += _sum_of_exps(scores[group * GROUP : (group + 1) * GROUP], high)
     normaliser = high + np.log(total)
     sampled = f32(0) if np.isfinite(peak) else f32(np.nan)
 
@@ -103,25 +116,29 @@ def sample(logits, vocab_size, settings, numbers, scratch, results):
     index = u64(numbers[5])
     if temperature > 0 and np.isfinite(peak):
         weights = scratch[0, :vocab_size]
-        for i in range(vocab_size):
-            weights[i] = exp((scores[i] - peak) / temperature)
+        for group in range(len(peaks)):
+            members = slice(group * GROUP, (group + 1) * GROUP)
+            if peaks[group] != -np.inf:
+                _weigh(scores[members], peak, temperature, weights[members])
+            else:
+                weights[members] = 0
         if 0 < top_k < vocab_size:
             ones = scratch[1, :vocab_size]
             ones[:] = 1
             _keep_best(weights, scores.view(i32), ones, f32(top_k))
         if top_p < 1:
-            _keep_best(weights, weights.view(i32), weights, top_p * _sum(weights))
+            _keep_best(weights, weights.view(i32), weights, top_p * sum_of(weights))
         if min_p > 0:
             for i in range(vocab_size):
                 weight = weights[i]
                 weights[i] = weight if weight >= min_p else f32(0)
-        masses = scratch[1, : -(-vocab_size // GROUP)]
+        masses = scratch[1, : len(peaks)]
         for group in range(len(masses)):
-            masses[group] = _sum(weights[group * GROUP : (group + 1) * GROUP])
+            masses[group] = sum_of(weights[group * GROUP : (group + 1) * GROUP])
         noise = _mix(_mix(seed) + index)
         first = _pick(masses, noise + u64(GROUP)) * GROUP
         token = first + _pick(weights[first : first + GROUP], noise)
-        sampled = np.log(weights[token]) - np.log(_sum(masses))
+        sampled = np.log(weights[token]) - np.log(sum_of(masses))
 
     results[0] = token
     results[1] = logits[token] - normaliser

@@ -242,3 +242,20 @@ def exp(x):
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     return f32(0) if x < f32(-80) else series * power_of_two(n) if x == x else x
+
+
+@inner
+def sum_of(values):
+    total = f32(0)
+    for i in range(len(values)):
+        total += values[i]
+    return total
+
+
+@njit(inline="always")
+def rank(bits):
+    """An int32 that is ordered as the float with these bits is, and the reverse.
+
+    Integers have a vectorised maximum, and floats with NaN don't.
+    """
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))

@@ -12,7 +12,7 @@ from numba import carray, njit
 
 from tartlet_backend.hooks.lowering import LOWEST_LOGPROB
 from tartlet_backend.hooks.operations import QUANTILE_SLACK
-from tartlet_backend.kernels.cpu.simd import exp, f32, inner, pointer, power_of_two
+from tartlet_backend.kernels.cpu.simd import exp, f32, inner, pointer, power_of_two, rank, sum_of
 from tartlet_backend.kernels.cpu.threads import on_threads, thread_range
 
 ELEMENTWISE, HASH, MAX, MIN, SUM, MEAN, STD, DOT, SOFTMAX, LOG_SOFTMAX, ENTROPY, QUANTILE = range(
@@ -38,7 +38,7 @@ _BINS = 1 << 11
 exact = njit(
     fastmath={"contract"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
-u32 = np.uint32
+i32 = np.int32
 u64 = np.uint64
 
 
@@ -65,9 +65,9 @@ def _exp(x):
 def _log(x):
     """In plain arithmetic, which vectorises: 2 atanh((m - 1) / (m + 1)) for a mantissa near 1."""
     is_tiny = x < f32(2.0**-126)
-    bits = f32(x * (f32(2.0**24) if is_tiny else f32(1))).view(np.int32)
-    exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)  # From the root of a half on, it is 0.
-    mantissa = np.int32(bits - (exponent << 23)).view(f32)
+    bits = f32(x * (f32(2.0**24) if is_tiny else f32(1))).view(i32)
+    exponent = i32(i32(bits - 0x3F3504F3) >> 23)  # From the root of a half on, it is 0.
+    mantissa = i32(bits - (exponent << 23)).view(f32)
     s = (mantissa - f32(1)) / (mantissa + f32(1))
     z = s * s
     series = f32(2) + z * (f32(2 / 3) + z * (f32(2 / 5) + z * (f32(2 / 7) + z * f32(2 / 9))))
@@ -198,40 +198,19 @@ def _elementwise(values, addresses, operands, program, width, registers, where):
                 out[i] = register[i] != 0
 
 
-@njit(inline="always")
-def _key(bits):
-    """An unsigned integer that is ordered as the float with these bits is."""
-    return u32(bits ^ (u32(np.int32(bits) >> 31) | u32(1 << 31)))
-
-
-@njit(inline="always")
-def _of_key(key):
-    return u32(key ^ (u32(np.int32(~key) >> 31) | u32(1 << 31))).view(f32)
-
-
 @inner
 def _extremes(x):
-    """The least and the largest, or NaN. Integers have a vectorised maximum, and floats don't."""
-    bits = x.view(u32)
-    low = u32(0xFFFFFFFF)
-    high = u32(0)
+    """The least and the largest, or NaN."""
+    bits = x.view(i32)
+    low = high = rank(bits[0])
     for i in range(len(bits)):
-        key = _key(bits[i])
-        low = min(low, key)
-        high = max(high, key)
-    least = _of_key(low)
-    largest = _of_key(high)
+        low = min(low, rank(bits[i]))
+        high = max(high, rank(bits[i]))
+    least = rank(low).view(f32)
+    largest = rank(high).view(f32)
     if least != least or largest != largest:
         return f32(np.nan), f32(np.nan)
     return least, largest
-
-
-@inner
-def _sum(x):
-    total = f32(0)
-    for i in range(len(x)):
-        total += x[i]
-    return total
 
 
 @inner
@@ -244,7 +223,7 @@ def _dot(x, y):
 
 @inner
 def _std(x, correction):
-    mean = _sum(x) / f32(len(x))
+    mean = sum_of(x) / f32(len(x))
     squares = f32(0)
     for i in range(len(x)):
         squares += (x[i] - mean) * (x[i] - mean)
@@ -281,29 +260,34 @@ def _shift(x, first, second, out):
         out[i] = x[i] - first - second
 
 
+@njit(inline="always")
+def _bin(key, shift):
+    return (key + (1 << 31)) >> shift & _BINS - 1
+
+
 @inner
 def _quantile(x, q, weights, keys, amounts):
     """Narrows the candidates by a histogram of 11 bits at a time. `weights` may be empty."""
-    bits = x.view(u32)
+    bits = x.view(i32)
     total = 0.0
     faults = 0
     for i in range(len(x)):
         weight = weights[i] if len(weights) else f32(1)
         amounts[i] = weight = f32(0) if weight < 0 else weight
         total += weight
-        keys[i] = _key(bits[i])
+        keys[i] = rank(bits[i])
         faults += x[i] != x[i]
     needed = total * (1.0 if q >= 1 else q * QUANTILE_SLACK)
     if faults or needed != needed:
         return f32(np.nan)
     if needed <= 0:
-        return _of_key(keys.min())
+        return rank(keys.min()).view(f32)
     count = len(x)
     histogram = np.empty(_BINS)
     for shift in (21, 10, 0):
         histogram[:] = 0
         for i in range(count):
-            histogram[keys[i] >> shift & _BINS - 1] += amounts[i]
+            histogram[_bin(keys[i], shift)] += amounts[i]
         # If rounding leaves the sum short, the last bin with any weight is it.
         chosen = 0
         left = needed
@@ -316,12 +300,12 @@ def _quantile(x, q, weights, keys, amounts):
                 left -= histogram[number]
         kept = 0
         for i in range(count):
-            if keys[i] >> shift & _BINS - 1 == chosen:
+            if _bin(keys[i], shift) == chosen:
                 keys[kept] = keys[i]
                 amounts[kept] = amounts[i]
                 kept += 1
         count = kept
-    return _of_key(keys[0])
+    return rank(keys[0]).view(f32)
 
 
 @njit(inline="always")
@@ -336,7 +320,7 @@ def _split_mix(x):
 def _hash(a, b, out):
     first = _split_mix(a)
     for i in range(len(out)):
-        out[i] = f32(np.int32(_split_mix(first + b[i]) >> u64(40))) * f32(2.0**-24)
+        out[i] = f32(i32(_split_mix(first + b[i]) >> u64(40))) * f32(2.0**-24)
 
 
 @exact
@@ -374,14 +358,14 @@ def _run(thread, threads, values, passes, operands, instructions, sizes, rows, v
             elif kind in (MIN, MAX):
                 out[0] = _extremes(x)[1 if kind == MAX else 0]
             elif kind in (SUM, MEAN):
-                out[0] = _sum(x) / f32(width if kind == MEAN else 1)
+                out[0] = sum_of(x) / f32(width if kind == MEAN else 1)
             elif kind == STD:
                 out[0] = _std(x, correction)
             elif kind == DOT:
                 out[0] = _dot(x, y)
             elif kind == QUANTILE:
                 weights = _at(addresses[own[2]], width if len(own) > 3 else 0, floats)
-                keys = candidates[0, :width].view(u32)
+                keys = candidates[0, :width].view(i32)
                 out[0] = _quantile(x, y[0], weights, keys, candidates[1])
             elif kind == HASH:
                 words = addresses.view(u64)
