@@ -19,7 +19,8 @@ from harness import INFERLETS, MODEL, alternate, daemon, parse_options, prompts,
 from on_transformers import check_greedy
 from steady import Steady
 
-MODELS = [MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODELS = [MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", EXPERTS]
 PROMPT = 64
 PREFILL = 512
 LONG = 2000
@@ -45,9 +46,14 @@ class Table:
         self._weights = ""  # The faster of llama.cpp's two types, for 16 streams.
 
     def rows(self) -> Iterator[Row]:
+        if self.model == EXPERTS:
+            yield self.decode(streams=1, steps=64, target=1.0)
+            yield self.decode(streams=16, steps=16, target=1.5)
+            yield self.prefill(target=1.2)
+            return
         yield self.decode(streams=1, steps=64, target=0.9)
         yield self.decode(streams=16, steps=32, target=1.4)
-        yield self.prefill()
+        yield self.prefill(target=1.3)
         yield from self.long_contexts()
         yield from self.searches()
         yield self.perplexity()
@@ -66,7 +72,7 @@ class Table:
         what = f"tokens/s, decode, {streams} stream{'s' * (streams > 1)}"
         return row(what, rates, target, peer=str(setup))
 
-    def prefill(self) -> Row:
+    def prefill(self, target: float) -> Row:
         ref, answers = self.client.upload(INFERLETS / "first_token.py"), {}
 
         def theirs(setup: llamacpp.Setup) -> float:
@@ -87,7 +93,7 @@ class Table:
         rates = alternate({"tartlet": ours, "llama.cpp": partial(theirs, setup)}, self.repeats)
         for who, (prompt, token) in answers.items():
             check_greedy(self.reference, prompt, [token], 1, who)
-        return row(f"tokens/s, prefill of {PREFILL}", rates, 1.3, peer=str(setup))
+        return row(f"tokens/s, prefill of {PREFILL}", rates, target, peer=str(setup))
 
     def long_contexts(self) -> Iterator[Row]:
         """Both sides compute the start once, and copy it into each stream's own memory."""
@@ -196,7 +202,7 @@ class Table:
 _TEXT = " ".join(topics["execmodel"].split())
 
 if __name__ == "__main__":
-    options, rows = parse_options(__doc__, model=None, quick="the smaller model alone"), []
+    options, rows = parse_options(__doc__, model=None, quick="the smallest model alone"), []
     for model in [options.model] if options.model else MODELS[: 1 if options.quick else None]:
         with daemon(model, device="cpu", threads=THREADS, prefix_cache_tokens=0) as client:
             for found in Table(model, client, options.repeats).rows():

@@ -20,9 +20,10 @@ from harness import INFERLETS, alternate, daemon, parse_options, prompts, report
 from on_transformers import check_greedy
 from steady import Steady
 from tartlet_backend.kv.page import RESERVED_BLOCKS
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.device import release_memory
 from tartlet_backend.loading.folder import open_folder
-from tartlet_backend.loading.loader import Checkpoint, load
+from tartlet_backend.loading.loader import load
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -96,8 +97,11 @@ class Table:
         """What `decode` has measured, beside the same graphs in this process."""
         tokens = max(all_streams) * context
         options = BackendOptions(str(self.folder), self.device, "bfloat16", tokens, kernels="fast")
-        executor = load(Checkpoint.of(open_folder(options.model)), options, spool=None).executor
-        executor.blocks.normal_()
+        executor = load(
+            Checkpoint.of(open_folder(options.model), options), options, spool=None
+        ).executor
+        for group in executor.cache.groups:
+            group.normal_()
         for streams in all_streams:
             rate = alternate({"": self._bare_replay(executor, streams, context)}, self.repeats)[""]
             what = f"tokens/s, {streams} at {context}, to replay"

@@ -7,7 +7,6 @@ import torch
 
 from driver import Driver
 from fake import CheckedEngine
-from tartlet_backend.checkpoint.weights import Weights
 from tartlet_backend.executor.kv_store import TensorStore
 from tartlet_backend.executor.model_executor import ModelExecutor
 from tartlet_backend.executor.variants import VariantStore
@@ -15,8 +14,9 @@ from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.folder import ModelFolder
-from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.scheduler.scheduler import Budget, Scheduler
 
 GPU = torch.cuda.is_available()
@@ -39,8 +39,8 @@ def start(
     readouts=16,
     adapters=None,
     array_bytes=1 << 20,
+    context_length=None,
 ):
-    folder = ModelFolder(path)
     if kernels in ("triton", "cuda-graphs"):
         from tartlet_backend.kernels.gpu import TritonKernels
 
@@ -48,20 +48,24 @@ def start(
     else:
         kind = Kernels if kernels.endswith("torch") else NumbaKernels
         device = "cuda" if kernels == "cuda-torch" else "cpu"
-    operations = kind(folder.config, torch.device(device), getattr(torch, dtype))
-    decoder = Decoder(folder.config, Weights(folder.weight_files), operations)
+    options = BackendOptions("m", device, dtype, context_length=context_length)
+    checkpoint = Checkpoint.of(ModelFolder(path), options)
+    config = checkpoint.config
+    operations = kind(config, torch.device(device), getattr(torch, dtype))
+    decoder = checkpoint.decoder(operations)
     store = TensorStore(decoder, pages)
     loaded = {name: decoder.load_adapter(each) for name, each in (adapters or {}).items()}
     variants = VariantStore(decoder, loaded)
-    executor = ModelExecutor(decoder, store.blocks, folder.config.vocab_rows, variants)
-    executor.blocks[:, 1:] = torch.nan  # As a page's last owner may have left it.
+    executor = ModelExecutor(decoder, store.cache, config.vocab_rows, variants)
+    for group in store.cache.groups:
+        group[:, 1:] = torch.nan  # As a page's last owner may have left it.
     if kernels == "cuda-graphs":
         executor.record(sizes=(1, 4, 8))
     elif kernels == "recorded":
         executor.record()
     scheduler = Scheduler(
-        Pool(store, pages, swap, 100), Budget(step_tokens, readouts), folder.config.window
+        Pool(store, pages, swap, 100), Budget(step_tokens, readouts), config.window
     )
-    sizes = ModelSizes(folder.config.vocab_rows, folder.config.hidden, folder.config.layers)
+    sizes = ModelSizes(config.vocab_rows, config.hidden, config.layers)
     for_hooks = {"sizes": sizes, "array_bytes": array_bytes}
     return Driver(CheckedEngine(scheduler, executor, None, None, overlap, **for_hooks))

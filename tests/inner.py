@@ -12,7 +12,8 @@ def changing(name, changes):
     """`changes` has, by layer, a function from its output [tokens, hidden] to a new one."""
     with ExitStack() as stack:
         for layer, change in changes.items():
-            block = reference.model(name).model.layers[layer]
+            body = reference.model(name).get_decoder()
+            block = (body.h if hasattr(body, "h") else body.layers)[layer]
             stack.enter_context(
                 block.register_forward_hook(lambda _, __, out, f=change: f(out[0])[None])
             )

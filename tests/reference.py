@@ -11,8 +11,14 @@ TOLERANCE = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.6}
 
 
 @cache
-def model(name, dtype="float32"):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+def model(name, dtype="float32", eager=False):
+    config = transformers.AutoConfig.from_pretrained(name)
+    has_tower = config.get_text_config() is not config
+    kind = "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM"
+    # Its default attention would leave out a soft cap.
+    eager = eager or getattr(config, "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager"} if eager else {}
+    return getattr(transformers, kind).from_pretrained(name, dtype=dtype, **options).eval()
 
 
 @cache
@@ -32,6 +38,16 @@ def logprobs(name, tokens, positions=None, mask=None, dtype="float32"):
     chosen = model(name) if dtype == "float32" else model(name, dtype)  # One copy, for hooks.
     logits = chosen(ids, attention_mask=attention, position_ids=places).logits
     return logits[0].float().log_softmax(-1)
+
+
+@torch.inference_mode()
+def after_hiding(name, tokens, count):
+    """The log-probabilities after the last token, which alone doesn't see the first `count`."""
+    ids = torch.tensor([tokens])
+    cache = model(name)(ids[:, :-1]).cache
+    visible = (torch.arange(len(tokens)) >= count).long()[None]
+    logits = model(name)(ids[:, -1:], attention_mask=visible, cache=cache).logits
+    return logits[0, -1].log_softmax(-1)
 
 
 @torch.inference_mode()

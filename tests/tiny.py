@@ -1,5 +1,6 @@
 """Tiny models with random weights, and tokenizers trained on the spot."""
 
+import copy
 import json
 
 import torch
@@ -107,7 +108,10 @@ def sentencepiece_tokenizer(legacy=False):
     return tokenizer, {"bos_token": "<s>", "eos_token": "</s>", "chat_template": THINKING}
 
 
-def make_model(path, family="llama", tokenizer=byte_level_tokenizer, shard="1GB", seed=0, **config):
+def make_model(
+    path, family="llama", tokenizer=byte_level_tokenizer, shard="1GB", seed=0, tower=None, **config
+):
+    """`tower` is a family that has this one as its text model. A setting of None is left out."""
     shape = {
         "vocab_size": 320,
         "hidden_size": 64,
@@ -121,12 +125,21 @@ def make_model(path, family="llama", tokenizer=byte_level_tokenizer, shard="1GB"
         "eos_token_id": 2,
     }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | config)
-    )
+    given = {name: value for name, value in (shape | config).items() if value is not None}
+    text = transformers.AutoConfig.for_model(family, **copy.deepcopy(given))
+    if tower:
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+        whole = transformers.AutoConfig.for_model(tower, text_config=text, vision_config=vision)
+        model = transformers.AutoModelForImageTextToText.from_config(whole)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(text)
     # Large enough that positions and attention matter, with no norm at 1 and no bias at 0.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.normal_(1.0, 0.2)
     model.save_pretrained(path, max_shard_size=shard)
     codec, settings = tokenizer()
     codec.save(str(path / "tokenizer.json"))

@@ -22,12 +22,13 @@ def main() -> None:
         with startup.importing():
             folder = open_folder(options.model)
             # Importing torch takes seconds, which a mistyped name should not wait for.
-            from tartlet_backend.loading.loader import Checkpoint, load
+            from tartlet_backend.loading.checkpoint import Checkpoint
+            from tartlet_backend.loading.loader import load
             from tartlet_backend.server import Service, listen
             from tartlet_backend.snapshots.spool import Spool
 
         spool = Spool(Path(where.folder), shares_disk=where.address.startswith("unix:"))
-        engine, info, _ = load(Checkpoint.of(folder), options, spool)
+        engine, info, _ = load(Checkpoint.of(folder, options), options, spool)
     except DeviceLost:
         return parent.report(needs_torch_kernels=True)
     except (ModelError, OSError) as error:

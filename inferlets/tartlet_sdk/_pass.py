@@ -109,6 +109,7 @@ class Pass:
             ids = ids or [_check.EMBEDDED] * len(vectors)
         if positions is not None:
             once["positions"] = _check.wholes(positions, "positions")
+            sequence._packed = False
         if mask is not None:
             once["mask"] = _flatten(_check.rows(mask, "mask"), len(ids), len(ids), "mask")
         indices = [len(sequence) + len(ids) - 1]

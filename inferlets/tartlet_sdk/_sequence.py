@@ -161,7 +161,7 @@ class Sequence:
         self.model = model
         self._handle = handle
         self._tokens = tokens
-        # Its pages are full and nothing is hidden, so its length says whether it fits.
+        # Its pages are full and its positions count from 0, so its length says whether it fits.
         self._packed = packed
         # How many tokens the host has. Fewer while appended ones wait to travel with the next
         # pass, which saves a host call; more while a stream has steps that it has not yet yielded.
@@ -271,7 +271,7 @@ class Sequence:
             self._work = None
         self._check_open()
         _wit.drop(self._handle)
-        self._adopt(self.model, handle, [self._tokens[index] for index in indices], packed=True)
+        self._adopt(self.model, handle, [self._tokens[index] for index in indices], renumber)
         return self
 
     async def save(self, name: str) -> None:

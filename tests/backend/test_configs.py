@@ -13,8 +13,9 @@ from test_models import LLAMA3, MODELS, YARN, assert_matches
 import tiny
 from devices import start
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.folder import ModelFolder
-from tartlet_backend.loading.loader import Checkpoint, load
+from tartlet_backend.loading.loader import load
 from tartlet_backend.models.families import parse_config
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.snapshots.files import fingerprint
@@ -51,13 +52,14 @@ FOLLOWED = {
     "what all ignore": ("llama", {"is_causal": True, "attention_dropout": 0.5, "logit_scale": 3}),
     "biases that the checkpoint lacks": ("llama", {"attention_bias": True}),
     "a partial default rope": ("qwen2", {"partial_rotary_factor": 0.5}),
+    "another activation": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
     "silu's other name": ("llama", {"hidden_act": "swish"}),
 }
 
 
-def loaded(path):
-    checkpoint = Checkpoint.of(ModelFolder(path))
-    load(checkpoint, BackendOptions("m", "cpu", "float32", 64, kernels="torch"), None)
+def loaded(path, **settings):
+    options = BackendOptions("m", "cpu", "float32", 64, kernels="torch", **settings)
+    load(checkpoint := Checkpoint.of(ModelFolder(path), options), options, None)
     return checkpoint
 
 

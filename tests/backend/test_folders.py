@@ -17,11 +17,13 @@ from tartlet.errors import TartletError
 from tartlet.text.codec import Codec
 from tartlet.text.template import ChatTemplate
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.folder import open_folder
-from tartlet_backend.loading.loader import Checkpoint, load
+from tartlet_backend.loading.loader import load
 from tartlet_backend.loading.text import describe_text
 from tartlet_backend.protocol import BackendOptions
 
+OPTIONS = BackendOptions("m", "cpu", "float32", 64)
 MESSAGES = [{"role": "user", "content": "héllo <b> {{ 1 }}"}]
 TOOLS = [{"type": "function", "function": {"name": "é<", "parameters": {}}}]
 
@@ -58,6 +60,13 @@ def test_templates_render_as_in_transformers(folder, place, tools):
     assert template_of(folder).render(MESSAGES, variables) == expected
 
 
+def test_a_processors_template_that_takes_only_lists_still_shows_the_text(folder):
+    source = "{% for part in messages[0].content %}<{{ part.text }}>{% endfor %}"
+    tiny.edit_json(folder / "tokenizer_config.json", drop=["chat_template"])
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    assert template_of(folder).render(MESSAGES, {}) == f"<{MESSAGES[0]['content']}>"
+
+
 def test_without_a_template_messages_get_a_clear_error(folder):
     tiny.edit_json(folder / "tokenizer_config.json", drop=["chat_template"])
     with pytest.raises(TartletError, match=r"no chat template.*raw text"):
@@ -75,9 +84,9 @@ def test_a_template_cannot_leave_its_sandbox(folder):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "novel"}, "'novel'.*never runs a model's own code"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\).*bfloat16"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'.*linear, llama3, yarn"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "'axial'.*linear, llama3, yarn"),
         ({"hidden_size": 32}, r"embed_tokens.weight has shape \(320, 64\)"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
     ],
@@ -85,9 +94,7 @@ def test_a_template_cannot_leave_its_sandbox(folder):
 def test_an_unsupported_config_is_refused_by_name(folder, changes, words):
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(ModelError, match=words):
-        load(
-            Checkpoint.of(open_folder(str(folder))), BackendOptions("m", "cpu", "float32", 64), None
-        )
+        load(Checkpoint.of(open_folder(str(folder)), OPTIONS), OPTIONS, None)
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
@@ -98,9 +105,7 @@ def test_a_missing_or_damaged_file_is_named(folder, name, damage):
     else:
         (folder / name).write_bytes((folder / name).read_bytes()[:100])
     with pytest.raises(ModelError, match=name) as error:
-        load(
-            Checkpoint.of(open_folder(str(folder))), BackendOptions("m", "cpu", "float32", 64), None
-        )
+        load(Checkpoint.of(open_folder(str(folder)), OPTIONS), OPTIONS, None)
     assert "\n" not in str(error.value)
 
 

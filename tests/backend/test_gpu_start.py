@@ -18,8 +18,9 @@ from driver import Driver
 from stand_in import work
 from tartlet_backend.check.comparison import compare
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.folder import ModelFolder
-from tartlet_backend.loading.loader import Checkpoint, load
+from tartlet_backend.loading.loader import load
 from tartlet_backend.plan import DeviceLost
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
@@ -52,7 +53,7 @@ def one_layer(tmp_path_factory):
 
 def start(path, device="cuda", **options):
     options = BackendOptions("m", device, "float32", kv_tokens=128, **options)
-    engine, info, _ = load(Checkpoint.of(ModelFolder(path)), options, spool=None)
+    engine, info, _ = load(Checkpoint.of(ModelFolder(path), options), options, spool=None)
     return Driver(engine), info
 
 
@@ -104,10 +105,11 @@ def test_a_large_copy_of_kv_goes_through_the_host(cuda, llama, monkeypatch):
 
 def test_the_whole_check_passes(one_layer, cuda, tmp_path, monkeypatch):
     monkeypatch.setattr("tartlet_backend.check.steps.POOL_TOKENS", 112)
-    if cuda:  # Triton's interpreter is slow.
+    if cuda:  # Triton's interpreter is slow, and the stand-in can't hold transformers' modules.
         monkeypatch.setattr("tartlet_backend.check.comparison.OPERATION_SIZES", (3, 100))
+        monkeypatch.setattr("tartlet_backend.long_tail.is_installed", lambda: False)
     options = BackendOptions("m", "cuda", "float16")
-    setup, *results = compare(Checkpoint.of(ModelFolder(one_layer)), options, tmp_path)
+    setup, *results = compare(ModelFolder(one_layer), options, tmp_path)
     assert setup["device"] == "cuda:0" and [line for line in results if not line["ok"]] == []
     names = {line["name"] for line in results}
     assert {"triton kernel: draw", "steps: decoding with CUDA graphs"} < names
@@ -117,12 +119,12 @@ def test_the_whole_check_passes(one_layer, cuda, tmp_path, monkeypatch):
     ("target", "error", "words"),
     [
         (
-            "kernels.gpu.TritonKernels.silu_and_mul",
+            "kernels.gpu.TritonKernels.activate_and_mul",
             RuntimeError("Failed to find C compiler."),
-            "`silu_and_mul`.*Install gcc",
+            "`activate_and_mul`.*Install gcc",
         ),
         (
-            "kernels.gpu.TritonKernels.silu_and_mul",
+            "kernels.gpu.TritonKernels.activate_and_mul",
             subprocess.CalledProcessError(1, "gcc"),
             "python3-dev",
         ),
@@ -190,7 +192,7 @@ def test_a_kernel_that_breaks_the_device_at_the_start_asks_for_a_new_process(
         cuda.broken = True
         return gate_up + 1
 
-    monkeypatch.setattr("tartlet_backend.kernels.gpu.TritonKernels.silu_and_mul", gate)
+    monkeypatch.setattr("tartlet_backend.kernels.gpu.TritonKernels.activate_and_mul", gate)
     with pytest.raises(DeviceLost):
         start(llama)
 

@@ -59,16 +59,20 @@ def forest(seed, chunks, longest):
 
 
 def attend(kernels, batch, queries, keys, values, windowed):
-    shape, device = kernels.config, kernels.device
+    shape, device = kernels.config.attention[0], kernels.device
     kv = torch.empty(len(keys), PAGE_SIZE, 2, shape.kv_heads, shape.head_dim, dtype=kernels.dtype)
     for view, numbers in zip(kernels.by_token(kv), (keys, values), strict=True):
         view.copy_(numbers)
     kv, plan = kv.flatten(0, 1).to(device), kernels.prepare_attention(batch)
-    return kernels.attend(queries.to(device), kv, plan, windowed).float().cpu()
+    return (
+        kernels.attend(queries.to(device), kv, plan, shape._replace(windowed=windowed), None)
+        .float()
+        .cpu()
+    )
 
 
 def assert_attention_matches(kernels, batch, windowed):
-    shape, torch_kernels = kernels.config, Kernels(kernels.config, CPU, torch.float32)
+    shape, torch_kernels = kernels.config.attention[0], Kernels(kernels.config, CPU, torch.float32)
     torch.manual_seed(0)
     queries = torch.randn(batch.row_count, shape.heads, shape.head_dim) * 2
     blocks, visible = (x.tolist() for x in divmod(batch.page_table, 1 << PAGE_SIZE))
@@ -98,7 +102,8 @@ def test_attention_that_is_split_among_programs_equals_that_of_torch(kernels, wi
 
     kernels = TritonKernels(config(3, 1, 24), torch.device("cuda" if GPU else "cpu"), torch.float32)
     batch, kernels.programs = forest(0, chunks=2, longest=50), 12
-    assert len(kernels.prepare_attention(batch).tiles) // 3 <= 4 and max(batch.rows[OFFSET]) > 400
+    (tiles,) = kernels.prepare_attention(batch).by_height.values()
+    assert len(tiles) // 3 <= 4 and max(batch.rows[OFFSET]) > 400
     assert_attention_matches(kernels, batch, windowed)
 
 

@@ -30,13 +30,27 @@ def launch(*words, **env):
         "80 Llama-3-8B auto",
         "80 Qwen2.5-7B float32",
         "75 Mistral-7B auto",
+        "90 Qwen3-30B-A3B auto",
+        "86 gpt-oss-20b auto",
+        "80 Gemma-4-31B auto",
     ],
 )
 def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
     done = launch(*case.split())
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    names = {"add_and_norm", "apply_rope_and_store", "attend", "merge", "silu_and_mul", "_sample"}
+    names = {
+        "add_and_norm",
+        "apply_rope_and_store",
+        "attend",
+        "merge",
+        "activate_and_mul",
+        "_sample",
+    }
+    if "A3B" in case or "oss" in case:
+        names |= {"_choose", "_group", "_grouped_product", "_combine"}
+    if "Gemma" in case:
+        names.add("norm_in_place")
     if "eager" not in case:
         names |= {"_shrink", "_expand", "_steer"}
         whole, in_pieces = report["mixed"]

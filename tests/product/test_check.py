@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+import families
 import reference
 import tartlet
 from stack import Guests, cli, serve, wait_until
@@ -15,11 +16,15 @@ from tartlet_sdk import Context
 
 # Each is run as a backend or a check starts.
 WRONG_GATE = """
-gate = NumbaKernels.silu_and_mul
-NumbaKernels.silu_and_mul = lambda self, gate_up: gate(self, gate_up.flip(-1).contiguous())
+gate = NumbaKernels.activate_and_mul
+NumbaKernels.activate_and_mul = lambda self, gate_up: gate(self, gate_up.flip(-1).contiguous())
 """
 WRONG_SWAP = "TensorStore.swap_in = lambda self, slot, block: None"
-CRASH = "NumbaKernels.silu_and_mul = lambda self, gate_up: os.abort()"
+WRONG_FAMILY = """
+from tartlet_backend.layers.norm import Scaled
+Scaled.__call__ = lambda self, *given: self._sublayer(*given)
+"""
+CRASH = "NumbaKernels.activate_and_mul = lambda self, gate_up: os.abort()"
 # As CUDA does after an illegal address, in the fast kernels or once a file exists.
 STICKY = """
 def raise_if_lost(device):
@@ -38,7 +43,7 @@ def launch(self, batch, usual=ModelExecutor.launch):
 
 broken, loader.raise_if_lost, ModelExecutor.launch = [], raise_if_lost, launch
 if os.path.exists(os.path.join(os.path.dirname(__file__), "bad-kernel")):
-    NumbaKernels.silu_and_mul = fail
+    NumbaKernels.activate_and_mul = fail
 """
 HEADER = """
 import os
@@ -107,20 +112,26 @@ def test_it_passes_with_a_real_model():
     setup, names, failed = check("--model", reference.SMOL, "--device", "cpu")
     assert (setup["model"], setup["device"], setup["dtype"]) == (reference.SMOL, "cpu", "bfloat16")
     assert not failed
-    for word in ("numba kernel", "recorded", "overlapped", "swapping", "snapshot"):
+    for word in ("numba kernel", "recorded", "overlapped", "swapping", "snapshot", "transformers"):
         assert any(word in name for name in names)
 
 
 def test_it_names_a_corrupt_kernel(corrupt):
     corrupt(WRONG_GATE)
     _, _, failed = check()
-    assert [name for name in failed if "kernel:" in name] == ["numba kernel: silu_and_mul"]
+    assert [name for name in failed if "kernel:" in name] == ["numba kernel: activate_and_mul"]
     assert "steps: reading input in chunks" in failed
 
 
 def test_it_finds_a_fault_that_only_whole_steps_show(corrupt):
     corrupt(WRONG_SWAP)
     assert list(check()[2]) == ["steps: swapping out and in"]
+
+
+def test_transformers_shows_a_fault_that_all_our_kernels_share(corrupt):
+    corrupt(WRONG_FAMILY)
+    failed = check("--model", families.model("granite"), "--dtype", "float32")[2]
+    assert list(failed) == ["all those steps, beside transformers"]
 
 
 def test_it_reports_a_crash_after_the_results_before_it(corrupt):
@@ -140,7 +151,7 @@ def test_wrong_usage_is_one_line(words, message):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(WRONG_GATE, "`silu_and_mul` differs"), (CRASH, "signal 6")],
+    [(WRONG_GATE, "`activate_and_mul` differs"), (CRASH, "signal 6")],
     ids=["wrong", "crash"],
 )
 def test_with_a_corrupt_kernel_the_daemon_serves_on_torch(corrupt, llama, tmp_path, fault, cause):

@@ -207,6 +207,15 @@ def test_results_are_never_mixed_or_lost(mapping, sample, tmp_path, file, old, n
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_flag_that_is_newer_than_the_first_release_stays_the_inferlets(mapping, tmp_path):
+    (tmp_path / "own.py").write_text("async def main(n: int, kernels: int = 0): return n * kernels")
+    write_rows(tmp_path / "rows.jsonl", [{"n": 3}])
+    done = mapping("own.py", "--kernels", 7, "--context-length=64")
+    assert done.returncode == 2 and "--context-length sets up a daemon" in done.stderr
+    assert mapping("own.py", "--kernels", 7).returncode == 0
+    assert read(tmp_path / "out.jsonl")[0]["result"] == 21
+
+
 def test_a_full_disk_leaves_whole_lines(mapping, sample):
     before, room = sample.read_bytes(), sample.stat().st_size + 20
     done = mapping(

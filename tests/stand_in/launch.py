@@ -21,9 +21,10 @@ from stand_in import work
 from stand_in.cuda import StandInCuda
 from stand_in.driver import StandInDriver
 from tartlet_backend.checkpoint.adapters import Adapter, Delta
-from tartlet_backend.checkpoint.weights import Weights
+from tartlet_backend.checkpoint.weights import StoredTensor, Weights
 from tartlet_backend.loading import agreement
-from tartlet_backend.loading.loader import Checkpoint, load
+from tartlet_backend.loading.checkpoint import Checkpoint
+from tartlet_backend.loading.loader import load
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.families import parse_config
 from tartlet_backend.protocol import BackendOptions
@@ -41,12 +42,24 @@ MODELS = {
     "Mistral-7B": ("mistral", 4096, 14336, 32, 8, 128, 32000, 32000),
     "Llama-3-8B": ("llama", 4096, 14336, 32, 8, 128, 128256, 128256),
     "Falcon3-7B": ("llama", 3072, 23040, 12, 4, 256, 131072, 131072),
+    "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 128, 151936, 151669),
+    "gpt-oss-20b": ("gpt_oss", 2880, 2880, 64, 8, 64, 201088, 200019),
+    "Gemma-4-31B": ("gemma4_text", 5376, 21504, 32, 16, 256, 262144, 262144),
+}
+# Where they differ from the family's defaults. Of two layers, the first has a window if any has.
+MORE = {
+    "Qwen3-30B-A3B": {"norm_topk_prob": True},
+    "gpt-oss-20b": {"num_local_experts": 32},
+    "Gemma-4-31B": {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
+    | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
 }
 
 
 class Shapes(Weights):
-    def read(self, name, *shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    def open(self, name, *shape):
+        whole = torch.empty(shape, dtype=torch.bfloat16, device="meta" if shape != (1,) else "cpu")
+        parts = lambda rows: iter(whole.split(rows) if len(shape) == 3 else [whole])  # noqa: E731
+        return StoredTensor(shape, whole.dtype, parts)
 
 
 def adapter_of_all_projections(decoder, path, rank=16):
@@ -85,9 +98,9 @@ def mixed_steps(driver, info, cuda, pauses):
 def serve(architecture, model, dtype, eager=False):
     shared_memory, processors, gibibytes = GPUS[architecture]
     family, *sizes, vocab_size = MODELS[model]
-    shape = dict(zip(FIELDS.split(), sizes, strict=True))
+    shape = dict(zip(FIELDS.split(), sizes, strict=True)) | MORE.get(model, {})
     config = parse_config(shape | {"model_type": family, "num_hidden_layers": 2})
-    checkpoint = Checkpoint(config, pb.ModelInfo(vocab_size=vocab_size), Shapes([]))
+    checkpoint = Checkpoint.native(config, pb.ModelInfo(vocab_size=vocab_size), Shapes([]), model)
     options = BackendOptions(
         model, "cuda", dtype, kv_tokens=16384, eager=eager, kernels="fast", adapter=("a=",)
     )

@@ -21,12 +21,8 @@ def main() -> None:
             files = open_folder(name) if name else None
             # Importing torch takes seconds, which a mistyped name should not wait for.
             from tartlet_backend.check.comparison import compare
-            from tartlet_backend.check.random_model import random_checkpoint
-            from tartlet_backend.loading.loader import Checkpoint
 
-        for line in compare(
-            Checkpoint.of(files) if files else random_checkpoint(), options, folder
-        ):
+        for line in compare(files, options, folder):
             parent.report(line=line)
         parent.report()
     except DeviceLost as lost:

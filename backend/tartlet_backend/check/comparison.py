@@ -11,18 +11,24 @@ from typing import Any
 
 import torch
 
+from tartlet_backend import long_tail
 from tartlet_backend.check import steps
+from tartlet_backend.check.random_model import random_checkpoint
+from tartlet_backend.checkpoint.config import ModelConfig, ModelError
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.loading import fast_path
 from tartlet_backend.loading.agreement import compare_operations
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.device import (
     choose_device,
     choose_dtype,
     dtype_name,
+    explaining_memory,
     raise_if_lost,
     release_memory,
 )
-from tartlet_backend.loading.loader import Checkpoint, build, explaining_memory
+from tartlet_backend.loading.folder import ModelFolder
+from tartlet_backend.loading.loader import build
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.snapshots.spool import Spool
 
@@ -31,8 +37,9 @@ OPERATION_SIZES = (37, 600)  # Rows, and the context that they attend to.
 MEAN_SHARE = 0.25  # Of the tolerance for one token, what the mean over a scenario may have.
 
 
-def compare(checkpoint: Checkpoint, options: BackendOptions, folder: Path) -> Iterator[Line]:
-    """`folder` is for the swap file and the snapshot."""
+def compare(files: ModelFolder | None, options: BackendOptions, folder: Path) -> Iterator[Line]:
+    """Without `files` the weights are random. `folder` is for the swap file and the snapshot."""
+    checkpoint = Checkpoint.of(files, options) if files else random_checkpoint()
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device, checkpoint.config)
     if options.threads:
@@ -59,6 +66,12 @@ def compare(checkpoint: Checkpoint, options: BackendOptions, folder: Path) -> It
         yield from _score(
             steps.Scenarios(build(checkpoint, reference, options, spool)), played, dtype
         )
+        if files and played and long_tail.is_installed():
+            config = checkpoint.config
+            del checkpoint
+            release_memory(device)
+            transcripts = [each for scenario in played.values() for each in scenario]
+            yield _beside_transformers(files, config, transcripts, device, dtype)
 
 
 def _operations(kernels: Kernels, vocab_size: int) -> Iterator[Line]:
@@ -97,8 +110,30 @@ def _score(
         except steps.Failed as failure:
             yield _failure(f"steps: {name}", f"the torch kernels failed: {failure}")
         else:
-            difference = float(torch.maximum(found.max(), found.mean() / MEAN_SHARE))
-            yield _result(f"steps: {name}", difference, fast_path.LOGPROB_TOLERANCE[dtype])
+            yield _of_logprobs(f"steps: {name}", found, dtype)
+
+
+def _beside_transformers(
+    files: ModelFolder,
+    config: ModelConfig,
+    transcripts: list[steps.Transcript],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Line:
+    from tartlet_backend.check import peer  # It needs transformers.
+
+    name = "all those steps, beside transformers"
+    try:
+        return _of_logprobs(
+            name, peer.differences(files.path, config, transcripts, device, dtype), dtype
+        )
+    except ModelError as error:
+        return _failure(name, error)
+
+
+def _of_logprobs(name: str, differences: torch.Tensor, dtype: torch.dtype) -> Line:
+    difference = float(torch.maximum(differences.max(), differences.mean() / MEAN_SHARE))
+    return _result(name, difference, fast_path.LOGPROB_TOLERANCE[dtype])
 
 
 def _result(name: str, difference: float, tolerance: float) -> Line:
@@ -114,7 +149,7 @@ def _failure(name: str, cause: object) -> Line:
 
 def _machine(device: torch.device) -> Line:
     versions = {"python": platform.python_version()}
-    for package in ("tartlet", "torch", "triton", "numba", "numpy"):
+    for package in ("tartlet", "torch", "triton", "numba", "numpy", "transformers"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     hardware = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"

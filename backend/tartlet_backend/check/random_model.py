@@ -1,16 +1,16 @@
-"""A small model that needs no files. It has every feature that the kernels have."""
+"""A small model that needs no files. It has a window, biases, head norms and experts."""
 
 import zlib
 
 import torch
 
-from tartlet_backend.checkpoint.weights import Weights
-from tartlet_backend.loading.loader import Checkpoint
+from tartlet_backend.checkpoint.weights import StoredTensor, Weights
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.models.families import parse_config
 from tartlet_backend.protocol import backend_pb2 as pb
 
 CONFIG = {
-    "model_type": "qwen3",
+    "model_type": "qwen3_moe",
     "vocab_size": 32064,
     "hidden_size": 512,
     "intermediate_size": 1408,
@@ -21,7 +21,10 @@ CONFIG = {
     "attention_bias": True,
     "use_sliding_window": True,
     "sliding_window": 40,
-    "max_window_layers": 1,
+    "mlp_only_layers": [0],
+    "num_experts": 4,
+    "num_experts_per_tok": 4,  # With fewer, rounding could change a choice, and so a whole result.
+    "moe_intermediate_size": 128,
 }
 VOCAB_SIZE = 32003  # Real models pad their vocabulary too.
 
@@ -35,14 +38,15 @@ class RandomWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return not name.endswith(".bias") or ".self_attn." in name
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        noise = torch.randn(
-            shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        )
-        if "norm" in name:  # Above 1, so that attention is sharp and a wrong key shows.
-            return 1.5 + 0.1 * noise
-        return noise / float(shape[-1] ** 0.5)
+    def open(self, name: str, *shape: int) -> StoredTensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator)
+        # Norms are above 1, so that attention is sharp and a wrong key shows.
+        values = 1.5 + 0.1 * noise if "norm" in name else noise / float(shape[-1] ** 0.5)
+        return StoredTensor(shape, values.dtype, lambda rows: iter(values.split(rows)))
 
 
 def random_checkpoint() -> Checkpoint:
-    return Checkpoint(parse_config(CONFIG), pb.ModelInfo(vocab_size=VOCAB_SIZE), RandomWeights())
+    config = parse_config(CONFIG)
+    assert config
+    return Checkpoint.native(config, pb.ModelInfo(vocab_size=VOCAB_SIZE), RandomWeights(), "")

@@ -16,6 +16,7 @@ from tartlet_backend.graph.history import to_json
 from tartlet_backend.graph.hooks import Hook, HookList
 from tartlet_backend.graph.types import ModelSizes, Node
 from tartlet_backend.loading.loader import Loaded
+from tartlet_backend.protocol import Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 
 # Small, so that inputs come in chunks and the pool can fill.
@@ -105,9 +106,10 @@ class Scenarios:
         """They undo their own work, so the model's results must come through them unchanged."""
         model = ModelSizes.of(self._info)
         hooks: list[Hook] = []
-        for layer, source in (0, "hidden"), (model.layers - 1, "hidden"), (None, "logits"):
+        layers = [] if Feature.RESIDUAL in self._info.unsupported else [0, model.layers - 1]
+        for layer in *layers, None:
             nodes = [
-                Node(source),
+                Node("logits" if layer is None else "hidden"),
                 Node("add", (0, 0)),
                 Node("subtract", (1, 0)),
                 Node("result", (2,)),

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelError, read_json
 from tartlet_backend.checkpoint.peft_config import check_plain_lora, scale_of
+from tartlet_backend.checkpoint.weights import usual_name
 
-_NAME = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.\w+\.(\w+))\.lora_[AB]\.weight")
+_NAME = re.compile(r"base_model\.model\.(.*?\.(\d+)\..+)\.lora_[AB]\.weight")
 
 
 class Misfit(Exception):
@@ -49,17 +50,20 @@ def load_adapter(
     except (OSError, SafetensorError) as error:
         raise ModelError(f"its adapter_model.safetensors can't be read: {error}") from None
 
-    kinds = {name.rpartition(".")[2] for name in projections}
     deltas = {}
     scales = []
     for name in sorted(tensors):
         match = _NAME.fullmatch(name)
-        if not match or match[3] not in kinds:
+        if not match:
             raise ModelError(f"it has {name}; only the layers' projections can be adapted.")
         down, up = (tensors.get(f"base_model.model.{match[1]}.lora_{x}.weight") for x in "AB")
         if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1]:
             raise ModelError(f"{name} has no matching other half.")
-        if projections.get(match[1]) != (len(up), down.shape[1]):
+        if not (projection := usual_name(match[1])):
+            continue  # It is for images.
+        if projection not in projections and re.search(r"\.(experts|router|gate)\b", projection):
+            raise Misfit(f"it has {match[1]}, and experts and their routers can't be adapted")
+        if projections.get(projection) != (len(up), down.shape[1]):
             raise Misfit(f"its {match[1]} is {len(up)} by {down.shape[1]}, which this model lacks")
         if ".lora_A." in name:
             try:
@@ -68,5 +72,5 @@ def load_adapter(
                 raise ModelError(f"its adapter_config.json can't be used: {error}.") from None
             scales.append(scale)
             pair = down, (up.float() * scale).T.contiguous()
-            deltas[match[1]] = Delta(*(x.to(device, dtype) for x in pair))
+            deltas[projection] = Delta(*(x.to(device, dtype) for x in pair))
     return Adapter(deltas, xxhash.xxh3_128_hexdigest(json.dumps(scales).encode() + data))

@@ -1,27 +1,69 @@
-"""The shape of a model, and the settings of config.json that all families read alike.
-
-A setting that transformers acts on for the family is followed or refused. The others are ignored.
-"""
+"""The shape of a model, as the layers, the kernels and the KV cache need it."""
 
 import json
-import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-# The settings that each type of rotary embedding can't do without.
-ROPE_TYPES = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": (),
-}
-LAYER_TYPES = ("full_attention", "sliding_attention", "attention")  # The last is the first's alias.
+from typing import Any, NamedTuple
 
 
 class ModelError(Exception):
     """A model can't be served. The message is one line, for the user."""
+
+
+class Activation(NamedTuple):
+    """g * sigmoid(slope * g + cubic * g³) * (up + offset), for a gate g.
+
+    With a limit, the gate is first cut off above it, and `up` on both sides.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    offset: float = 0.0
+    limit: float = 0.0
+
+
+SILU = Activation()
+
+
+@dataclass(frozen=True)
+class Rotary:
+    dims: int  # How many of a head's numbers rotate, from the first.
+    settings: dict[str, Any] = field(hash=False)  # With the names of transformers.
+
+
+NO_ROTARY = Rotary(2, {"rope_type": "none"})
+
+
+class AttentionConfig(NamedTuple):
+    """Of one layer."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # Of the scores,
+    softcap: float = 0.0  # which then become softcap * tanh(score / softcap), unless it is 0.
+    rotary: Rotary = NO_ROTARY
+    windowed: bool = False
+    has_sinks: bool = False
+    head_norms: str = ""  # The heads that are normed before the rotation: "qk" or "qkv".
+    # What it projects. With "qk" the keys are the values too, and with "q" it reads another's KV.
+    projections: str = "qkv"
+
+    @property
+    def group_size(self) -> int:
+        return self.heads // self.kv_heads
+
+    def count_heads(self, kinds: str) -> int:
+        return sum(self.heads if kind == "q" else self.kv_heads for kind in kinds)
+
+
+class ExpertsConfig(NamedTuple):
+    total: int
+    chosen: int  # For each token.
+    intermediate: int
+    normalised: bool = True  # The softmax is over the chosen ones, and not over all.
 
 
 @dataclass(frozen=True)
@@ -31,17 +73,59 @@ class ModelConfig:
     hidden: int
     intermediate: int
     layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    attention: tuple[AttentionConfig, ...]  # For each layer.
     context_length: int
-    norm_eps: float
-    tied_embeddings: bool
-    rope: dict[str, Any]
-    window: int | None
-    windowed_layers: frozenset[int]
-    biased: frozenset[str]  # The projections that have a bias, such as q_proj.
-    caveats: tuple[str, ...]  # Settings that transformers follows only sometimes, and we never.
+    window: int | None = None
+    norm_eps: float = 0.0
+    norm_offset: float = 0.0  # Is added to the weights of the norms.
+    activation: Activation = SILU
+    experts: ExpertsConfig | None = None
+    embedding_scale: float = 1.0
+    layer_input_width: int = 0  # Of what each layer gets from a table of its own, by the token.
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0
+    tied_embeddings: bool = False
+    biased: frozenset[str] = frozenset()  # The projections that have a bias, such as q_proj.
+    caveats: tuple[str, ...] = ()  # Settings that transformers follows only sometimes.
+    own: Mapping[str, Any] = field(default_factory=dict)  # What only its family reads, as JSON.
+
+    @cached_property
+    def attention_kinds(self) -> list[AttentionConfig]:
+        return list(dict.fromkeys(self.attention))
+
+    @cached_property
+    def rotaries(self) -> list[Rotary]:
+        return list(dict.fromkeys(layer.rotary for layer in self.attention))
+
+    @cached_property
+    def kv_layers(self) -> list[int]:
+        """Those that store keys and values."""
+        return [number for number, layer in enumerate(self.attention) if "k" in layer.projections]
+
+    def kv_source(self, number: int) -> int:
+        """The layer whose KV this one reads: the last one of its kind that stores any."""
+        windowed = self.attention[number].windowed
+        stores = (n for n in self.kv_layers if self.attention[n].windowed == windowed)
+        return max(n for n in stores if n <= number)
+
+    @property
+    def kv_numbers(self) -> int:
+        """For one token."""
+        layers = (self.attention[number] for number in self.kv_layers)
+        return sum(2 * layer.kv_heads * layer.head_dim for layer in layers)
+
+    def with_attention(self, changes: Callable[[int], dict[str, Any]]) -> "ModelConfig":
+        """`changes` takes a layer's number."""
+        layers = (layer._replace(**changes(number)) for number, layer in enumerate(self.attention))
+        return replace(self, attention=tuple(layers))
+
+    def serving(self, length: int | None) -> "ModelConfig":
+        """With the context length that the operator has chosen, if any."""
+        if length and length > self.context_length:
+            raise ModelError(
+                f"--context-length is {length:,}, but it takes at most {self.context_length:,}."
+            )
+        return replace(self, context_length=length or self.context_length)
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -54,126 +138,3 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"its {file.name} is not a JSON object.")
     return value
-
-
-def standard_config(
-    raw: dict[str, Any],
-    windowed: frozenset[int] = frozenset(),
-    biased: Iterable[str] = (),
-    ignored: Iterable[str] = (),
-) -> ModelConfig:
-    """`ignored` are settings that only transformers' generate follows for the family."""
-    _refuse_unsupported(raw)
-    heads = raw["num_attention_heads"]
-    rope = _rope(raw)
-    return ModelConfig(
-        family=raw["model_type"],
-        vocab_rows=raw["vocab_size"],
-        hidden=raw["hidden_size"],
-        intermediate=raw["intermediate_size"],
-        layers=operator.index(raw["num_hidden_layers"]),
-        heads=heads,
-        kv_heads=raw.get("num_key_value_heads") or heads,
-        head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-        context_length=_context_length(raw, rope),
-        norm_eps=raw.get("rms_norm_eps", 1e-6),
-        tied_embeddings=raw.get("tie_word_embeddings", False),
-        rope=rope,
-        window=raw["sliding_window"] if windowed else None,
-        windowed_layers=windowed,
-        biased=frozenset(biased),
-        caveats=_caveats(raw, ["attention_chunk_size", *ignored]),
-    )
-
-
-def windowed_layers(raw: dict[str, Any], enabled: bool, first: int) -> frozenset[int]:
-    """Those that `layer_types` names, or else all from `first` on."""
-    layers = range(raw["num_hidden_layers"])
-    has_window = raw["sliding_window"] and enabled
-    if not (kinds := raw.get("layer_types")):
-        return frozenset(layer for layer in layers if has_window and layer >= first)
-
-    if unknown := [kind for kind in kinds if kind not in LAYER_TYPES]:
-        raise ModelError(
-            f"its layer_types have {unknown[0]!r}, and Tartlet supports full_attention and "
-            "sliding_attention."
-        )
-    if len(kinds) < len(layers):
-        raise ModelError(f"its layer_types name {len(kinds)} of its {len(layers)} layers.")
-    windowed = frozenset(layer for layer in layers if kinds[layer] == "sliding_attention")
-    if windowed and not has_window:
-        raise ModelError(
-            "its layer_types have sliding_attention, but it has no window. Set sliding_window in "
-            "its config.json, and for Qwen use_sliding_window too."
-        )
-    return windowed
-
-
-def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if quantization := raw.get("quantization_config"):
-        raise ModelError(
-            f"it is quantized ({quantization.get('quant_method', 'unknown method')}), and Tartlet "
-            "reads float32, float16 and bfloat16 weights. Use the original checkpoint."
-        )
-    if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ModelError(f"its activation is {activation!r}, and Tartlet supports silu.")
-    if raw.get("is_causal") not in (None, True):
-        raise ModelError(
-            "its is_causal is false, so its tokens attend to later ones too, which a KV cache "
-            "can't serve. Use a causal model."
-        )
-    if raw.get("per_layer_config"):
-        raise ModelError("it has a per_layer_config, and Tartlet runs layers of one shape.")
-    if raw.get("configuration_files"):
-        raise ModelError(
-            "its configuration_files name other configs, and Tartlet reads config.json alone. "
-            "Copy the right one over it."
-        )
-
-
-def _caveats(raw: dict[str, Any], names: list[str]) -> tuple[str, ...]:
-    return tuple(
-        f"its {name} is ignored, as in transformers' forward pass. transformers' generate cuts "
-        f"its cache to it, and so differs past {raw[name]:,} tokens."
-        for name in names
-        if raw.get(name) and raw[name] < raw["max_position_embeddings"]
-    )
-
-
-def _rope(raw: dict[str, Any]) -> dict[str, Any]:
-    """Snapshots hold a hash of the result, so it must stay the same for the same model."""
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if nested := [name for name in LAYER_TYPES if name in given]:
-        raise ModelError(
-            f"it has rope_parameters of their own for {nested[0]}, and Tartlet rotates all "
-            "layers alike."
-        )
-    trained = "original_max_position_embeddings"
-    rope = {
-        "rope_theta": raw.get("rope_theta") or 10000.0,
-        "rope_type": given.get("type", "default"),
-        trained: raw["max_position_embeddings"],
-    } | {name: value for name, value in given.items() if value is not None}
-    kind = rope["rope_type"]
-    if kind not in ROPE_TYPES:
-        raise ModelError(
-            f"its rope type is {kind!r}, and Tartlet supports {', '.join(ROPE_TYPES)}."
-        )
-    if missing := [name for name in ROPE_TYPES[kind] if name not in rope]:
-        raise ModelError(f"its rope of type {kind!r} lacks {missing[0]!r} in config.json.")
-    partial = rope.get("partial_rotary_factor", raw.get("partial_rotary_factor"))
-    if kind != "default" and partial not in (None, 1):  # These families' default rope ignores it.
-        raise ModelError("it has a partial_rotary_factor, and Tartlet rotates whole heads.")
-    if kind in ("llama3", "yarn") and raw.get(trained):
-        rope[trained] = raw[trained]  # The outer one wins.
-    if kind == "yarn" and given.get("truncate", True) is None:
-        rope["truncate"] = False
-    return {"factor": raw["max_position_embeddings"] / rope[trained]} | rope
-
-
-def _context_length(raw: dict[str, Any], rope: dict[str, Any]) -> int:
-    """Qwen's model cards add a YaRN factor, and leave max_position_embeddings as it was."""
-    length: int = raw["max_position_embeddings"]
-    if rope["rope_type"] != "yarn":
-        return length
-    return max(length, int(rope["factor"] * rope["original_max_position_embeddings"]))

@@ -48,7 +48,9 @@ class CpuReplay:
         example = inputs.scrap_rows(EXAMPLE_ROWS).build()
         given = self._inputs(example, torch.empty(0), with_variants)
         recorder = Recorder(self._kernels, given, self._kernels.prepare_attention(example))
-        residual, cos, sin, slots, *variant_slots = recorder.inputs
-        variants = self._variants.by_slots(*variant_slots) if with_variants else None
-        forward = Forward(cos, sin, slots, recorder.prepared, self._cache, variants, None, recorder)
-        return recorder.finish(self._decoder.run_layers(residual, forward), ROWS)
+        residual, slots, *by_row = recorder.inputs
+        forward = Forward(residual, slots, by_row, recorder.prepared, self._cache, pauses=recorder)
+        if with_variants:
+            *forward.by_row, adapter_slots, steering_slots = by_row
+            forward.variants = self._variants.by_slots(adapter_slots, steering_slots)
+        return recorder.finish(self._decoder.run_layers(forward), ROWS)

@@ -11,7 +11,6 @@ for the inputs, one for each layer, and one for the final norm.
 import gc
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -20,11 +19,11 @@ from torch import Tensor
 from tartlet_backend.executor import inputs
 from tartlet_backend.executor.variants import VariantStore
 from tartlet_backend.hooks.step import StepHooks
-from tartlet_backend.kernels.gpu import Tiles, TritonKernels
+from tartlet_backend.kernels.gpu import Tiles
 from tartlet_backend.kernels.gpu.sampler import sample
 from tartlet_backend.kv.page import SCRAP_SLOT
 from tartlet_backend.layers.forward import Forward
-from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.models.native import NativeDecoder
 from tartlet_backend.plan import (
     FEED,
     NO_FEED,
@@ -74,7 +73,7 @@ class Graphs:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: NativeDecoder,
         cache: list[Tensor],
         variants: VariantStore,
         vocab_size: int,
@@ -86,7 +85,7 @@ class Graphs:
         self._cache = cache
         self._variants = variants
         self._vocab_size = vocab_size
-        self._kernels = cast(TritonKernels, decoder.kernels)
+        self._kernels = decoder.kernels
         self._sizes = sizes
         zeros = partial(torch.zeros, device=self._kernels.device)
         most = sizes[-1]
@@ -98,7 +97,7 @@ class Graphs:
         # What one piece leaves for the next.
         self._residual = zeros(most, decoder.config.hidden)
         self._update = zeros(most, decoder.config.hidden, dtype=self._kernels.product_dtype)
-        self._rope = zeros(2, most, decoder.config.head_dim)
+        _, _, *self._by_row = inputs.of_rows(self._rows(most), self._sampled, decoder)
         self.layers = {}  # By size, and by whether they have variants.
         self.heads = {}
         self.pieces = {}  # By size.
@@ -146,40 +145,40 @@ class Graphs:
         return next(size for size in self._sizes if size >= rows)
 
     def _run_layers(self, size: int, with_variants: bool) -> None:
-        residual, cos, sin, _ = inputs.of_rows(self._rows(size), self._sampled, self._decoder)
-        forward = self._forward(size, cos, sin, with_variants)
-        self._hidden[:size] = self._decoder.run_layers(residual, forward)
+        residual, _, *by_row = inputs.of_rows(self._rows(size), self._sampled, self._decoder)
+        forward = self._forward(residual, by_row, with_variants)
+        self._hidden[:size] = self._decoder.run_layers(forward)
 
     def _run_piece(self, size: int, number: int) -> None:
         """Always with variants, so that one set of pieces serves every step."""
         decoder = self._decoder
         residual = self._residual[:size]
         update = self._update[:size]
-        cos, sin = self._rope[:, :size]
+        by_row = [buffer[:size] for buffer in self._by_row]
         if number < 0:
-            residual[:], cos[:], sin[:], _ = inputs.of_rows(
-                self._rows(size), self._sampled, decoder
-            )
+            residual[:], _, *found = inputs.of_rows(self._rows(size), self._sampled, decoder)
+            for buffer, values in zip(by_row, found, strict=True):
+                buffer[:] = values
         elif number < len(decoder.blocks):
-            forward = self._forward(size, cos, sin, with_variants=True)
-            update[:] = decoder.blocks[number](residual, update if number else None, forward)
+            forward = self._forward(residual, by_row, with_variants=True)
+            update[:] = decoder.blocks[number](update if number else None, forward)
         else:
             self._hidden[:size] = decoder.norm(residual, update)
 
     def _rows(self, size: int) -> Tensor:
         return self._inputs[: OWN_FIELDS * size].view(OWN_FIELDS, size)
 
-    def _forward(self, size: int, cos: Tensor, sin: Tensor, with_variants: bool) -> Forward:
+    def _forward(self, residual: Tensor, by_row: list[Tensor], with_variants: bool) -> Forward:
+        size = len(residual)
         rows = self._rows(size)
         tiles = Tiles(
-            self._kernels.tile_lanes(decoding=True),
-            self._inputs[OWN_FIELDS * size : FIELDS * size],
+            {1: self._inputs[OWN_FIELDS * size : FIELDS * size]},
             rows[OFFSET],
             rows[WINDOW_START],
             self._inputs[FIELDS * size :],
         )
         variants = self._variants.by_slots(*rows[ROW_FIELDS:]) if with_variants else None
-        return Forward(cos, sin, rows[SLOT], tiles, self._cache, variants)
+        return Forward(residual, rows[SLOT], by_row, tiles, self._cache, variants)
 
     def _run_head(self, size: int) -> None:
         logits = self._decoder.head(self._hidden[:size])

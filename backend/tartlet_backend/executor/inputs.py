@@ -19,8 +19,10 @@ def tokens(rows: Tensor, sampled: Tensor) -> Tensor:
 
 
 def of_rows(rows: Tensor, sampled: Tensor, decoder: Decoder) -> list[Tensor]:
-    """The embeddings, the rope's cosines and sines, and the slots."""
-    return [decoder.embed(tokens(rows, sampled)), *decoder.rope(rows[POSITION]), rows[SLOT]]
+    """The embeddings, the slots, and then the decoder's `inputs_by_row`."""
+    own = tokens(rows, sampled)
+    embeddings = decoder.embed(own)
+    return [embeddings, rows[SLOT], *decoder.inputs_by_row(own, rows[POSITION], embeddings)]
 
 
 def of_plan(plan: StepPlan, sampled: Tensor, decoder: Decoder) -> list[Tensor]:

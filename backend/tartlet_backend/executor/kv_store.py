@@ -1,17 +1,18 @@
-"""The KV tensors, and moving their contents: to the swap space, and out of and into pages."""
+"""Moves KV: to the swap space, and out of and into pages."""
 
-import math
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tartlet_backend.kernels.arrays import host_memory, send, upload
-from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS
+from tartlet_backend.executor.kv_cache import KvCache
+from tartlet_backend.kernels.arrays import send, upload
+from tartlet_backend.kernels.reference import rotate
+from tartlet_backend.kv.page import NOWHERE
 from tartlet_backend.kv.store import Address
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -23,76 +24,65 @@ SLAB_BYTES = 256 << 20
 
 
 class TensorStore:
-    """KV outside the pages is [2, layers, tokens, kv_heads, head_dim]: keys, then values."""
+    """KV outside the pages has a tensor for each storing layer: [2, tokens, kv_heads, head_dim]."""
 
     def __init__(self, decoder: Decoder, pages: int, swap_dir: str | None = None) -> None:
         config = decoder.config
-        self._kernels = decoder.kernels
-        self._rope = decoder.rope
-        self._device = device = self._kernels.device
-        self.shifting_rounds = self._kernels.dtype != torch.float32
-        shape = (
-            config.layers,
-            RESERVED_BLOCKS + pages,
-            PAGE_SIZE,
-            2,
-            config.kv_heads,
-            config.head_dim,
-        )
-        self.blocks = _allocate(shape, self._kernels.dtype, device)
-        self.blocks[:, :RESERVED_BLOCKS] = 0
+        self._kernels = kernels = decoder.kernels
+        self._device = device = kernels.device
+        self._ropes = [decoder.ropes[config.attention[n].rotary] for n in config.kv_layers]
+        self._token_bytes = config.kv_numbers * kernels.dtype.itemsize
+        self.shifting_rounds = kernels.dtype != torch.float32
+        self.cache = KvCache(config, pages, device, kernels.dtype)
         self._swap = _SwapFile(swap_dir) if device.type == "cpu" else _SwapMemory()
 
     def swap_out(self, block: int, slot: int) -> None:
-        self._swap.put(slot, self.blocks[:, block].contiguous())
+        self._swap.put(slot, torch.cat([group[:, block].flatten() for group in self.cache.groups]))
 
     def swap_in(self, slot: int, block: int) -> None:
-        self.blocks[:, block].copy_(self._swapped(slot), non_blocking=True)
+        for group, part in zip(self.cache.groups, self._swapped(slot), strict=True):
+            group[:, block : block + 1] = part
 
-    def read(self, addresses: list[Address]) -> Tensor:
-        layers, _, _, _, heads, dim = self.blocks.shape
-        size = 2 * layers * len(addresses) * heads * dim * self.blocks.itemsize
-        device = self._device if size <= ON_DEVICE_BYTES else torch.device("cpu")
-        data = self.blocks.new_empty(2, layers, len(addresses), heads, dim, device=device)
+    def read(self, addresses: list[Address]) -> list[Tensor]:
+        count = len(addresses)
+        fits = count * self._token_bytes <= ON_DEVICE_BYTES
+        device = self._device if fits else torch.device("cpu")
+        data = [x.new_empty(2, count, *x.shape[-2:], device=device) for x in self.cache.stored]
         by_slot = defaultdict(list)
         for number, (block, slot, at) in enumerate(addresses):
             by_slot[slot].append((number, max(block, 0), at))
         for slot, members in by_slot.items():
-            source = self.blocks
-            if slot != NOWHERE:  # Read on the device, since swapping it out may not have ended.
-                source = send(self._swapped(slot), self._device)[:, None]
+            layers = (
+                self.cache.stored if slot == NOWHERE else self.cache.in_order(self._swapped(slot))
+            )
             numbers = upload([number for number, _, _ in members], np.int64, device)
             _, blocks, within = upload(members, np.int64, self._device).T
-            for half, view in zip(data, self._kernels.by_token(source), strict=True):
-                for target, layer in zip(half, view, strict=True):
-                    target[numbers] = layer[blocks, within].to(device)
+            for halves, layer in zip(data, layers, strict=True):
+                for half, view in zip(halves, self._kernels.by_token(layer), strict=True):
+                    half[numbers] = view[blocks, within].to(device)
         return data
 
-    def shift_keys(self, data: Tensor, shifts: list[int]) -> None:
-        cos, sin = self._rope(upload(shifts, np.int64, self._device))
-        # The keys have the rope's magnitude in them already.
-        cos, sin = (x[:, None].to(data.device) / self._rope.magnitude for x in (cos, sin))
-        for keys in data[0]:
-            keys.copy_(keys * cos + keys.roll(keys.shape[-1] // 2, -1) * sin)
+    def shift_keys(self, data: list[Tensor], shifts: list[int]) -> None:
+        positions = upload(shifts, np.int64, self._device)
+        angles = {rope: rope.shifting(positions) for rope in set(self._ropes)}
+        for (keys, _), rope in zip(data, self._ropes, strict=True):
+            keys.copy_(rotate(keys, *(part.to(keys.device) for part in angles[rope])))
 
-    def write(self, data: Tensor | Sequence[Sequence[Tensor]], slots: list[int]) -> None:
+    def write(self, data: Sequence[Iterable[Tensor]], slots: list[int]) -> None:
         where = upload(slots, np.int64, self._device)
         blocks = where // PAGE_SIZE
         within = where % PAGE_SIZE
-        for half, view in zip(data, self._kernels.by_token(self.blocks), strict=True):
-            for source, layer in zip(half, view, strict=True):
-                if 2 * len(view) * source.nbytes <= ON_DEVICE_BYTES:
-                    source = send(source, self._device)
-                layer[blocks, within] = source.to(self._device)
+        fits = len(slots) * self._token_bytes <= ON_DEVICE_BYTES
+        for halves, layer in zip(data, self.cache.stored, strict=True):
+            for half, view in zip(halves, self._kernels.by_token(layer), strict=True):
+                view[blocks, within] = send(half, self._device) if fits else half.to(self._device)
 
-    def _swapped(self, slot: int) -> Tensor:
-        return self._swap.get(slot, like=self.blocks[:, 0])
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    return host_memory(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+    def _swapped(self, slot: int) -> list[Tensor]:
+        """As groups of one block, on the device: the host can't tell if swapping has ended."""
+        shapes = [group[:, :1].shape for group in self.cache.groups]
+        sizes = [shape.numel() for shape in shapes]
+        flat = send(self._swap.get(slot, sum(sizes), self._kernels.dtype), self._device)
+        return [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
 
 
 class _SwapFile:
@@ -106,8 +96,8 @@ class _SwapFile:
         if os.pwrite(self._file.fileno(), data, slot * block.nbytes) != block.nbytes:
             raise OSError("the disk is full")
 
-    def get(self, slot: int, like: Tensor) -> Tensor:
-        block = torch.empty(like.shape, dtype=like.dtype)
+    def get(self, slot: int, size: int, dtype: torch.dtype) -> Tensor:
+        block = torch.empty(size, dtype=dtype)
         data = block.view(torch.uint8).numpy().data
         if os.preadv(self._file.fileno(), [data], slot * block.nbytes) != block.nbytes:
             raise OSError("the swap file is cut short")
@@ -133,5 +123,5 @@ class _SwapMemory:
                 raise OSError("host memory is full") from error
         self._slots[slot].copy_(block, non_blocking=True)
 
-    def get(self, slot: int, like: Tensor) -> Tensor:
+    def get(self, slot: int, size: int, dtype: torch.dtype) -> Tensor:
         return self._slots[slot]

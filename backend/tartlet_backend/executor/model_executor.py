@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.executor import inputs
+from tartlet_backend.executor.kv_cache import KvCache
 from tartlet_backend.executor.probes import StepProbes
 from tartlet_backend.executor.variants import VariantStore
 from tartlet_backend.hooks.outcome import Outcome
@@ -17,6 +19,7 @@ from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.arrays import TorchArrays, upload
 from tartlet_backend.layers.forward import Forward
 from tartlet_backend.models.decoder import Decoder
+from tartlet_backend.models.native import NativeDecoder
 from tartlet_backend.plan import Numbers, StepPlan
 from tartlet_backend.plan.readouts import Masks, Readings, Samplers, Sampling
 from tartlet_backend.sampling.distributions import RowDistributions
@@ -64,15 +67,14 @@ class Launch:
 
 class ModelExecutor:
     def __init__(
-        self, decoder: Decoder, blocks: Tensor, vocab_size: int, variants: VariantStore
+        self, decoder: Decoder, cache: KvCache, vocab_size: int, variants: VariantStore
     ) -> None:
         self.decoder = decoder
-        self.blocks = blocks
+        self.cache = cache
         self.vocab_size = vocab_size
         self.variants = variants
         self.device = decoder.kernels.device
         self.replay: Replay | None = None
-        self._cache = list(blocks.flatten(1, 2))
         self._reader = Reader(TorchArrays(self.device), decoder.kernels.sample, vocab_size)
         self.distributions = RowDistributions(self._reader)
         self.arrays = decoder.kernels.hook_operations()
@@ -82,7 +84,9 @@ class ModelExecutor:
     @torch.inference_mode()
     def record(self, capture: Callable[..., Any] | None = None, **options: Any) -> None:
         """`capture` and `options` are for `Graphs`."""
-        parts = self.decoder, self._cache, self.variants
+        if not isinstance(self.decoder, NativeDecoder):
+            return
+        parts = self.decoder, self.cache.by_layer, self.variants
         if self.decoder.kernels.name == "triton":
             from tartlet_backend.executor.cuda_graphs import CudaCapture, Graphs
 
@@ -94,7 +98,7 @@ class ModelExecutor:
 
     def warm_up(self) -> None:
         """Has torch load and prepare what a step needs, so that no guest waits for that."""
-        for rows in (1, 2):
+        for rows in self.decoder.kernels.warm_up_rows():
             plan = inputs.scrap_rows(rows)
             plan.add_readout(1, Sampling(temperature=1))
             self.run(plan.build())
@@ -150,19 +154,22 @@ class ModelExecutor:
     def _run_eagerly(
         self, plan: StepPlan, probes: StepProbes | None, hooks: StepHooks | None
     ) -> Tensor:
-        residual, cos, sin, slots = inputs.of_plan(plan, self._sampled, self.decoder)
+        residual, slots, *by_row = inputs.of_plan(plan, self._sampled, self.decoder)
         attention = self.decoder.kernels.prepare_attention(plan)
         variants = self.variants.by_rows(plan) if plan.variants else None
-        forward = Forward(cos, sin, slots, attention, self._cache, variants, probes, hooks)
-        return self.decoder.run_layers(residual, forward)
+        forward = Forward(
+            residual, slots, by_row, attention, self.cache.by_layer, variants, probes, hooks
+        )
+        return self.decoder.run_layers(forward)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         if self.device.type == "cpu":  # Much faster there than indexing.
-            for source, target in copies:
-                self.blocks[:, target] = self.blocks[:, source]
+            for group, (source, target) in product(self.cache.groups, copies):
+                group[:, target] = group[:, source]
         else:
             sources, targets = self._upload(copies).T
-            self.blocks[:, targets] = self.blocks[:, sources]
+            for group in self.cache.groups:
+                group[:, targets] = group[:, sources]
 
     def _upload(self, values: Any) -> Tensor:
         return upload(values, np.int64, self.device)

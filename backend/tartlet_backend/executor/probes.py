@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tartlet_backend.checkpoint.config import AttentionConfig
 from tartlet_backend.kernels.arrays import upload
+from tartlet_backend.kernels.padded_attention import weigh
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.plan.readouts import Probe, Readouts
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -34,7 +36,9 @@ class StepProbes:
         for number, row, probe in self._wanted:
             self._fill((number, "hidden"), probe.hidden, layer, state[row])
 
-    def see_attention(self, layer: int, queries: Tensor, kv: Tensor, windowed: bool) -> None:
+    def see_attention(
+        self, layer: int, queries: Tensor, kv: Tensor, config: AttentionConfig, sinks: Tensor | None
+    ) -> None:
         """Keeps the layers that are asked for, or else adds up the mean of all their heads."""
         for number, row, probe in self._wanted:
             if not probe.attention or layer not in (probe.attention_layers or [layer]):
@@ -44,10 +48,9 @@ class StepProbes:
             all_keys, _ = self._kernels.by_token(kv.unflatten(0, (-1, PAGE_SIZE)))
             keys = all_keys[slot // PAGE_SIZE, slot % PAGE_SIZE].float()
             query = queries[row].float().unflatten(0, (keys.shape[1], -1))
-            scores = torch.einsum("hgd,nhd->hgn", query, keys) * keys.shape[-1] ** -0.5
-            if windowed:
-                scores.masked_fill_(index < oldest, -torch.inf)
-            weights = scores.softmax(-1).flatten(0, 1)
+            products = torch.einsum("hgd,nhd->hgn", query, keys).flatten(0, 1)
+            mask = torch.where(index < oldest * config.windowed, -torch.inf, 0.0)
+            weights = weigh(products, mask, config, sinks)
             if probe.attention_layers:
                 by_head = keys.new_zeros(len(weights), indices[-1] + 1).index_add_(
                     1, index, weights

@@ -42,16 +42,23 @@ class StepHooks:
         # Those after which the model must pause.
         self.layers = {*self._work, *([EMBEDDING] if self._feeds else [])}
 
+    def feed(self, embeddings: Any) -> None:
+        """Puts fed vectors in their place, once. `after_layer` does it if that is still to do."""
+        embeddings = self._operations.adopt(embeddings)
+        for rows, vectors, when in self._feeds:
+            embeddings[rows] = self._operations.xp.where(when[:, None], vectors, embeddings[rows])
+        self._feeds.clear()
+
     @quietly
     def after_layer(self, layer: int, residual: Any, update: Any) -> None:
-        """The layer's output is their sum. For the embedding there is no update."""
+        """The layer's output is their sum. There may be no update."""
         if layer not in self.layers:
             return
         operations = self._operations
         residual = operations.adopt(residual)
         update = None if update is None else operations.adopt(update)
-        for rows, vectors, when in self._feeds if layer == EMBEDDING else ():
-            residual[rows] = operations.xp.where(when[:, None], vectors, residual[rows])
+        if layer == EMBEDDING:
+            self.feed(residual)
         # A row's residual hooks come first, since its logits hooks read what they leave.
         for group, numbers in self._work[layer].items():
             rows = group.rows
@@ -63,7 +70,8 @@ class StepHooks:
                 group.run_hook(number)
             if group.current is not output:
                 residual[rows] = group.current
-                operations.fill_rows(update, rows, 0)
+                if update is not None:
+                    operations.fill_rows(update, rows, 0)
             if layer in group.chain.layers:
                 group.layers[layer] = group.current
 

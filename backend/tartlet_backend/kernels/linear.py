@@ -1,12 +1,30 @@
 """Matrix products in torch. There is a class for each layout of the weights."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tartlet_backend.checkpoint.weights import StoredTensor
 from tartlet_backend.kernels.operation import operation
+
+Matrix = Tensor | StoredTensor
+PART_NUMBERS = 1 << 20  # So much of a matrix is on its way at a time.
+
+
+def parts_of(matrix: Matrix) -> Iterable[Tensor]:
+    return matrix.split(max(1, PART_NUMBERS // matrix.shape[1] // 32) * 32)
+
+
+def gather(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Tensor:
+    whole = torch.empty(matrix.shape, dtype=dtype, device=device)
+    first = 0
+    for part in parts_of(matrix):
+        whole[first : first + len(part)] = part.to(device)
+        first += len(part)
+    return whole
 
 
 class Linear(Protocol):

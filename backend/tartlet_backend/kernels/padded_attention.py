@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.config import AttentionConfig, ModelConfig
 from tartlet_backend.kernels.arrays import upload
 from tartlet_backend.kv.page import ZERO_SLOT
 from tartlet_backend.plan import OFFSET, WINDOW_START, Numbers, StepPlan
@@ -31,23 +31,57 @@ class Groups(NamedTuple):
     order: Tensor  # For each row and head, its index in the groups' outputs.
 
 
-def attend(queries: Tensor, kv: Tensor, groups: Groups, windowed: bool) -> Tensor:
-    width = queries.shape[-1]
-    heads = queries.reshape(-1, width)
+Prepared = dict[tuple[int, int], Groups]  # By the layer's heads and KV heads.
+
+
+def attend(
+    queries: Tensor, kv: Tensor, prepared: Prepared, config: AttentionConfig, sinks: Tensor | None
+) -> Tensor:
+    groups, order = prepared[config.heads, config.kv_heads]
+    heads = queries.reshape(-1, config.head_dim)
     outputs = []
-    for group in groups.groups:
+    for group in groups:
         gathered = kv.index_select(0, group.slots).view(len(group.queries), -1, *kv.shape[1:])
         keys, values = gathered.permute(2, 0, 3, 1, 4)
-        output = functional.scaled_dot_product_attention(
-            functional.embedding(group.queries, heads), keys, values, group.masks[windowed]
-        )
-        outputs.append(output.reshape(-1, width))
+        own = functional.embedding(group.queries, heads)
+        mask = group.masks[config.windowed]
+        if config.softcap or sinks is not None:
+            own_sinks = None if sinks is None else sinks[group.queries % config.heads]
+            products = own.float() @ keys.float().mT
+            output = weigh(products, mask, config, own_sinks).to(values.dtype) @ values
+        else:
+            attention = functional.scaled_dot_product_attention
+            output = attention(own, keys, values, mask, scale=config.scale)
+        outputs.append(output.reshape(-1, config.head_dim))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return joined.index_select(0, groups.order).view(len(queries), -1)
+    return joined.index_select(0, order).view(len(queries), -1)
+
+
+def weigh(products: Tensor, mask: Tensor, config: AttentionConfig, sinks: Tensor | None) -> Tensor:
+    """From queries times keys to attention weights. There is a sink for each query."""
+    scores = products * config.scale
+    if config.softcap:
+        scores = (scores / config.softcap).tanh() * config.softcap
+    scores = scores + mask
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[..., None]], -1).softmax(-1)[..., :-1]
 
 
 def group_chunks(
     plan: StepPlan, config: ModelConfig, device: torch.device, dtype: torch.dtype
+) -> Prepared:
+    kinds = {(kind.heads, kind.kv_heads): kind for kind in config.attention_kinds}
+    has_window = bool(config.window)
+    return {key: _groups(plan, kind, has_window, device, dtype) for key, kind in kinds.items()}
+
+
+def _groups(
+    plan: StepPlan,
+    config: AttentionConfig,
+    has_window: bool,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Groups:
     counts = zip(np.diff(plan.row_starts).tolist(), np.diff(plan.page_starts).tolist(), strict=True)
     alike = defaultdict(list)
@@ -60,7 +94,7 @@ def group_chunks(
         for start in range(0, len(chunks), size):
             members = np.array(chunks[start : start + size])
             queries = _queries(plan, members, config)
-            slots, masks = _keys(plan, members, config, device, dtype)
+            slots, masks = _keys(plan, members, config.group_size, has_window, device, dtype)
             groups.append(Group(upload(queries, np.int64, device), slots, masks))
             all_queries.append(queries.ravel())
     # Padding repeats a real row, so any of a query's outputs will do.
@@ -70,7 +104,7 @@ def group_chunks(
     return Groups(groups, upload(order, np.int64, device))
 
 
-def _queries(plan: StepPlan, chunks: Numbers, config: ModelConfig) -> Numbers:
+def _queries(plan: StepPlan, chunks: Numbers, config: AttentionConfig) -> Numbers:
     rows, _ = _padded_ranges(plan.row_starts, chunks)
     heads = np.arange(config.heads).reshape(1, config.kv_heads, 1, -1)
     queries = rows[:, None, :, None] * config.heads + heads
@@ -78,7 +112,12 @@ def _queries(plan: StepPlan, chunks: Numbers, config: ModelConfig) -> Numbers:
 
 
 def _keys(
-    plan: StepPlan, chunks: Numbers, config: ModelConfig, device: torch.device, dtype: torch.dtype
+    plan: StepPlan,
+    chunks: Numbers,
+    group_size: int,
+    has_window: bool,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """A group's slots and masks."""
     within = np.arange(PAGE_SIZE)
@@ -92,13 +131,13 @@ def _keys(
 
     def additive(allowed: Tensor) -> Tensor:
         mask = torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
-        return mask.repeat_interleave(config.heads // config.kv_heads, 1)[:, None]
+        return mask.repeat_interleave(group_size, 1)[:, None]
 
     keys = torch.arange(visible.shape[1], device=device)
     newest = upload(plan.rows[OFFSET][rows][..., None], np.int64, device)
     allowed = upload(visible[:, None], np.bool_, device) & (keys <= newest)
     full = windowed = additive(allowed)
-    if config.window:
+    if has_window:
         oldest = upload(plan.rows[WINDOW_START][rows][..., None], np.int64, device)
         windowed = additive(allowed & (keys >= oldest))
     return upload(slots.ravel(), np.int64, device), (full, windowed)

@@ -1,5 +1,7 @@
 """Each operation in plain torch. This is its definition: the fast forms are held against it."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -7,11 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.config import SILU, AttentionConfig, ExpertsConfig, ModelConfig
 from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.kernels import draw, padded_attention
+from tartlet_backend.kernels.experts import DenseStack, Mixture, Stack, TorchMixture
 from tartlet_backend.kernels.hook_operations import TorchOperations
-from tartlet_backend.kernels.linear import DenseLinear, Linear, OneDnnLinear, WideningLinear
+from tartlet_backend.kernels.linear import (
+    DenseLinear,
+    Linear,
+    Matrix,
+    OneDnnLinear,
+    WideningLinear,
+    gather,
+)
 from tartlet_backend.kernels.operation import operation
 from tartlet_backend.plan import StepPlan
 from tartlet_backend.plan.readouts import Samplers
@@ -48,14 +58,33 @@ class Kernels:
         self.product_dtype = dtype  # and what they give.
         self.lora_dtype = torch.float32 if device.type == "cpu" else dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """In which a matrix of this type is kept."""
+        return self.dtype
+
+    def linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         """Prepares a weight matrix, [outputs, inputs], for this device."""
-        weight = weight.to(self.device, self.dtype)
+        weight = gather(weight, self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.dtype)
         if self.device.type != "cpu":
             return DenseLinear(weight, bias)
         layout = OneDnnLinear if OneDnnLinear.supports(self.dtype) else WideningLinear
         return layout(weight, bias, self.product_dtype)
+
+    def tied_head(self, table: Matrix) -> tuple[Linear, Callable[[Tensor], Tensor]]:
+        """The head, and a function from tokens to their rows of the same memory."""
+        table = gather(table, self.device, self.dtype)
+        look_up = partial(table.index_select, 0)
+        if self.device.type != "cpu":
+            return DenseLinear(table, None), look_up
+        return WideningLinear(table, None, self.product_dtype), look_up
+
+    def mixture(
+        self, config: ExpertsConfig, stacks: tuple[Stack, Stack], scales: Tensor
+    ) -> Mixture:
+        """`stacks` are the gates with the ups, and the downs. `scales` weigh each expert."""
+        gate_up, down = (DenseStack(x, config.total, self.device, self.dtype) for x in stacks)
+        return TorchMixture(config, gate_up, down, scales, partial(Kernels.activate_and_mul, self))
 
     def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """Views of some blocks' keys and values, each [..., PAGE_SIZE, kv_heads, head_dim]."""
@@ -65,41 +94,90 @@ class Kernels:
         """What `attend` needs to know of a step, worked out once for all layers."""
         return padded_attention.group_chunks(plan, self.config, self.device, self.dtype)
 
-    def attention_shapes(self) -> list[tuple[int, int]]:
+    def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         """A count of chunks, and of the rows in each, for every path that `attend` can take."""
         return [(3, 1), (1, 20)]
 
+    def warm_up_rows(self) -> list[int]:
+        """Counts of rows, for every path that a step's products can take."""
+        return [1, 2]
+
     @operation
-    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        """Adds to the residual in place, and returns its RMS norm."""
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor | None
+    ) -> Tensor:
+        """Adds to the residual in place, and returns its RMS norm, or without a weight a copy."""
         if update is not None:
             residual += update
-        return self._norm(residual).mul_(weight).to(self.input_dtype)
+        if weight is None:
+            return residual.to(self.input_dtype, copy=True)
+        return self.rms_norm(residual).mul_(weight).to(self.input_dtype)
+
+    @operation
+    def norm_in_place(self, x: Tensor, weight: Tensor, first: int) -> None:
+        """For as many columns of a product as there are weights."""
+        part = x[:, first : first + len(weight)]
+        part.copy_(self.rms_norm(part.float()).mul_(weight))
+
+    @operation
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
 
     @operation
     def apply_rope_and_store(
-        self, qkv: Tensor, norms: Tensor | None, cos: Tensor, sin: Tensor, slots: Tensor, kv: Tensor
+        self,
+        qkv: Tensor,
+        norms: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        slots: Tensor,
+        kv: Tensor,
+        config: AttentionConfig,
     ) -> Tensor:
-        """Rotates queries and keys, stores keys and values, and returns the queries."""
-        config = self.config
-        qkv = qkv.view(len(qkv), -1, config.head_dim)
-        rotating = qkv[:, : config.heads + config.kv_heads]
-        x = rotating.float() if norms is None else self._norm(rotating.float()).mul_(norms)
-        swapped = x.roll(config.head_dim // 2, -1)
-        rotating.copy_((x * cos[:, None]).addcmul_(swapped, sin[:, None]))
-        kv.index_copy_(0, slots, qkv[:, config.heads :].unflatten(1, (2, -1)))
-        return qkv[:, : config.heads]
+        """Norms heads, rotates queries and keys, stores keys and values, and returns the queries.
+
+        `norms` has a row for each head that is normed.
+        """
+        x = qkv.reshape(len(qkv), -1, config.head_dim).to(torch.float32, copy=True)
+        if config.projections == "qk":
+            x = torch.cat([x, x[:, config.heads :]], 1)
+        if norms is not None:
+            x[:, : len(norms)] = self.rms_norm(x[:, : len(norms)]) * norms
+        rotating = x[:, : config.count_heads("qk")]
+        rotating.copy_(rotate(rotating, cos, sin))
+        x = x.to(qkv.dtype)
+        if config.projections != "q":
+            kv.index_copy_(0, slots, x[:, config.heads :].unflatten(1, (2, -1)))
+        return x[:, : config.heads]
 
     @operation
-    def attend(self, queries: Tensor, kv: Tensor, prepared: Any, windowed: bool) -> Tensor:
-        """[rows, heads, head_dim] to [rows, heads * head_dim]. Reads no invisible slot."""
-        return padded_attention.attend(queries, kv, prepared, windowed)
+    def attend(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        prepared: Any,
+        config: AttentionConfig,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """[rows, heads, head_dim] to [rows, heads * head_dim]. Reads no invisible slot.
+
+        A head's *sink* is one more score in its softmax, which has no value.
+        """
+        return padded_attention.attend(queries, kv, prepared, config, sinks)
 
     @operation
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        """SiLU of the first half, times the second."""
-        gate, up = gate_up.chunk(2, -1)
-        return functional.silu(gate).mul_(up).to(self.input_dtype)
+    def activate_and_mul(self, gate_up: Tensor) -> Tensor:
+        """The model's activation of the first half, times the second."""
+        if (activation := self.config.activation) == SILU:
+            gate, up = gate_up.chunk(2, -1)
+            return functional.silu(gate).mul_(up).to(self.input_dtype)
+        gate, up = gate_up.float().chunk(2, -1)
+        slope, cubic, offset, limit = activation
+        if limit:
+            gate = gate.clamp(max=limit)
+            up = up.clamp(-limit, limit)
+        share = (gate * (slope + cubic * gate * gate)).sigmoid()
+        return (gate * share * (up + offset)).to(self.input_dtype)
 
     @operation
     def add_lora(self, out: Tensor, x: Tensor, slots: Tensor, lora: LoraSlots) -> None:
@@ -125,6 +203,14 @@ class Kernels:
     def hook_operations(self) -> Operations:
         return TorchOperations(self.device)
 
-    def _norm(self, x: Tensor) -> Tensor:
+    def rms_norm(self, x: Tensor) -> Tensor:
         squares: Tensor = torch.linalg.vecdot(x, x).unsqueeze_(-1)
         return x * squares.div_(x.shape[-1]).add_(self.config.norm_eps).rsqrt_()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The first numbers of each head of [rows, heads, head_dim], as many as `cos` has columns."""
+    dims = cos.shape[1]
+    part = x[..., :dims]
+    rotated = part * cos[:, None] + part.roll(dims // 2, -1) * sin[:, None]
+    return rotated if dims == x.shape[-1] else torch.cat([rotated, x[..., dims:]], -1)

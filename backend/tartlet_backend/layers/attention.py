@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
 from tartlet_backend.layers.forward import Forward
+from tartlet_backend.layers.norm import norm_weight
 from tartlet_backend.layers.projection import Projection
 from tartlet_backend.layers.scope import Scope
 
@@ -13,30 +14,54 @@ class Attention:
     """Grouped-query attention with rotary positions, over the pages of the KV cache."""
 
     def __init__(
-        self, scope: Scope, config: ModelConfig, number: int, qk_norm: bool = False
+        self,
+        scope: Scope,
+        config: ModelConfig,
+        number: int,
+        fused: bool = False,
+        wide_norms: bool = False,
     ) -> None:
-        """With `qk_norm`, each query and key head is normed before it is rotated."""
-        queries = config.heads * config.head_dim
-        keys = config.kv_heads * config.head_dim
+        """With `fused` the checkpoint has one qkv_proj.
+
+        With `wide_norms` a token's queries are normed together, and so are its keys.
+        """
         self._kernels = scope.kernels
         self._number = number
-        self._windowed = number in config.windowed_layers
-        self._qkv = Projection(
-            scope, config, config.hidden, q_proj=queries, k_proj=keys, v_proj=keys
-        )
-        self._out = Projection(scope, config, queries, o_proj=config.hidden)
-        self._head_norms = None  # A row for each query head and each key head.
-        if qk_norm:
-            query_norm = scope.vector("q_norm.weight", config.head_dim).expand(config.heads, -1)
-            key_norm = scope.vector("k_norm.weight", config.head_dim).expand(config.kv_heads, -1)
-            self._head_norms = torch.cat([query_norm, key_norm])
+        self._config = own = config.attention[number]
+        self._rotary = config.rotaries.index(own.rotary)
+        widths = {kind: own.count_heads(kind) * own.head_dim for kind in own.projections}
+        outputs = {f"{kind}_proj": width for kind, width in widths.items()}
+        if fused:
+            outputs = {"qkv_proj": sum(widths.values())}
+        self._qkv = Projection(scope, config, config.hidden, **outputs)
+        self._out = Projection(scope, config, widths["q"], o_proj=config.hidden)
+        self._sinks = scope.vector("sinks", own.heads) if own.has_sinks else None
+
+        self._wide_norms = []  # Each with its first column.
+        for kind, first in (("q", 0), ("k", widths["q"])) if wide_norms else ():
+            weight = norm_weight(scope / f"{kind}_norm", config, widths[kind])
+            self._wide_norms.append((weight, first))
+        rows = []
+        for kind in own.head_norms:
+            if kind == "v":  # Its norm has no weights.
+                weight = torch.ones(own.head_dim, device=scope.kernels.device)
+            else:
+                weight = norm_weight(scope / f"{kind}_norm", config, own.head_dim)
+            rows.append(weight.expand(own.count_heads(kind), -1))
+        self._head_norms = torch.cat(rows) if rows else None
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:
         kernels = self._kernels
+        config = self._config
         kv = forward.cache[self._number]
+        qkv = self._qkv(x, forward)
+        for weight, first in self._wide_norms:
+            kernels.norm_in_place(qkv, weight, first)
+        cos, sin = forward.rotation(self._rotary)
         queries = kernels.apply_rope_and_store(
-            self._qkv(x, forward), self._head_norms, forward.cos, forward.sin, forward.slots, kv
+            qkv, self._head_norms, cos, sin, forward.slots, kv, config
         )
         if forward.probes:
-            forward.probes.see_attention(self._number, queries, kv, self._windowed)
-        return self._out(kernels.attend(queries, kv, forward.attention, self._windowed), forward)
+            forward.probes.see_attention(self._number, queries, kv, config, self._sinks)
+        mixed = kernels.attend(queries, kv, forward.attention, config, self._sinks)
+        return self._out(mixed, forward)

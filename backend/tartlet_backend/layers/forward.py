@@ -1,9 +1,12 @@
 """What all layers share in one pass through the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
+
+from tartlet_backend.checkpoint.config import AttentionConfig
 
 
 class Variants(Protocol):
@@ -21,7 +24,9 @@ class Probes(Protocol):
     def see_hidden(self, layer: int, state: Tensor) -> None:
         """The input of a layer; after the last one, the final norm's output."""
 
-    def see_attention(self, layer: int, queries: Tensor, kv: Tensor, windowed: bool) -> None: ...
+    def see_attention(
+        self, layer: int, queries: Tensor, kv: Tensor, config: AttentionConfig, sinks: Tensor | None
+    ) -> None: ...
 
 
 class Pauses(Protocol):
@@ -33,11 +38,18 @@ class Pauses(Protocol):
 
 @dataclass
 class Forward:
-    cos: Tensor  # From `Rope`.
-    sin: Tensor
+    residual: Tensor  # The embeddings at first. The layers add to it in place.
     slots: Tensor  # Where each row's KV goes.
+    by_row: list[Tensor]  # From the decoder's `inputs_by_row`.
     attention: Any  # From the kernels' `prepare_attention`.
     cache: list[Tensor]  # For each layer.
     variants: Variants | None = None
     probes: Probes | None = None
     pauses: Pauses | None = None
+
+    def rotation(self, rotary: int) -> list[Tensor]:
+        """The cosines and the sines for one of the config's `rotaries`."""
+        return self.by_row[2 * rotary : 2 * rotary + 2]
+
+
+Sublayer = Callable[[Tensor, Forward], Tensor]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.weights import joined
 from tartlet_backend.layers.forward import Forward
 from tartlet_backend.layers.scope import ProductShape, Scope
 
@@ -13,7 +14,7 @@ class Projection:
 
     def __init__(self, scope: Scope, config: ModelConfig, inputs: int, **outputs: int) -> None:
         parts = outputs.items()
-        weight = torch.cat([scope.read(f"{part}.weight", size, inputs) for part, size in parts])
+        weight = joined([scope.open(f"{part}.weight", size, inputs) for part, size in parts])
         bias = torch.cat([_bias(scope, config, part, size) for part, size in parts])
         self._linear = scope.kernels.linear(weight, bias if bias.any() else None)
         self._name = scope.full_name("+".join(outputs))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tartlet_backend.checkpoint.weights import Weights
+from tartlet_backend.checkpoint.weights import StoredTensor, Weights
 from tartlet_backend.kernels.reference import Kernels
 
 
@@ -51,6 +51,9 @@ class Scope:
     def read(self, name: str, *shape: int) -> Tensor:
         """As the checkpoint has it, on the host."""
         return self.weights.read(self.full_name(name), *shape)
+
+    def open(self, name: str, *shape: int) -> StoredTensor:
+        return self.weights.open(self.full_name(name), *shape)
 
     def vector(self, name: str, size: int) -> Tensor:
         """In float32, on the device."""

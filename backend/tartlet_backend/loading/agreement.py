@@ -4,6 +4,7 @@ The inputs are random, in the model's own shapes, and reach each variant that se
 So this also compiles them all.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -13,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tartlet_backend.checkpoint.config import AttentionConfig
 from tartlet_backend.graph.graph import checked_graph
 from tartlet_backend.graph.types import FLOAT, ModelSizes, Node
 from tartlet_backend.hooks.program import Program, run
+from tartlet_backend.kernels.experts import Stack
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.kv.page import RESERVED_BLOCKS
 from tartlet_backend.layers.rope import Rope
@@ -50,16 +53,21 @@ def compare_operations(
     cases = _Cases(kernels, vocab_size, rows, context)
     work: dict[str, Callable[[], Outputs]] = {
         "add_and_norm": cases.add_and_norm,
+        "norm_in_place": cases.norm_in_place,
+        "scale": cases.scale,
         "linear": cases.linear,
-        "apply_rope_and_store": cases.apply_rope_and_store,
-        "silu_and_mul": cases.silu_and_mul,
+        "activate_and_mul": cases.activate_and_mul,
         "add_lora": cases.add_lora,
         "steer": cases.steer,
     }
-    for windowed in sorted({layer in config.windowed_layers for layer in range(config.layers)}):
-        for chunks, length in kernels.attention_shapes():
-            name = f"attend, {chunks} x {length} rows{', windowed' * windowed}"
-            work[name] = partial(cases.attend, chunks, length, windowed)
+    for number, kind in enumerate(config.attention_kinds):
+        which = f", kind {number + 1}" * (len(config.attention_kinds) > 1)
+        work[f"apply_rope_and_store{which}"] = partial(cases.apply_rope_and_store, kind)
+        for chunks, length in kernels.attention_shapes(kind):
+            name = f"attend{which}, {chunks} x {length} rows{', windowed' * kind.windowed}"
+            work[name] = partial(cases.attend, kind, chunks, length)
+    for count in (rows, 100) if config.experts else ():
+        work[f"experts, {count} rows"] = partial(cases.mixture, count)
     work["draw"] = cases.draw
     work["hook operations"] = cases.hook_operations
     for name, case in work.items():
@@ -93,7 +101,8 @@ class _Cases:
             stream = residual.to(kernels.device, copy=True)
             scale = weight.to(kernels.device)
             first = kernels.add_and_norm(stream, None, scale)
-            return [first, kernels.add_and_norm(stream, self._give(kernels, update), scale), stream]
+            second = kernels.add_and_norm(stream, self._give(kernels, update), scale)
+            return [first, second, kernels.add_and_norm(stream, None, None), stream]
 
         return outputs
 
@@ -129,29 +138,70 @@ class _Cases:
             kernels.linear(weight, bias)(x.to(kernels.device, kernels.input_dtype))
         ]
 
-    def apply_rope_and_store(self) -> Outputs:
-        config = self._config
-        rows = self._rows
-        qkv = self._random(rows, (config.heads + 2 * config.kv_heads) * config.head_dim)
-        norms = self._random(config.heads + config.kv_heads, config.head_dim)
-        slots = torch.arange(rows) * 7 + 2
-        cos, sin = Rope(config.rope, config.head_dim, CPU)(slots * 11)
+    def norm_in_place(self) -> Outputs:
+        x = self._random(self._rows, self._config.hidden + 24)
+        weight = self._random(self._config.hidden)
 
         def outputs(kernels: Kernels) -> list[Tensor]:
-            device = kernels.device
-            found = []
-            for head_norms in (None, norms.to(device)):
-                blocks = self._blocks(kernels, int(slots[-1]) // PAGE_SIZE + 1)
-                where = cos.to(device), sin.to(device), slots.to(device), blocks.flatten(0, 1)
-                queries = kernels.apply_rope_and_store(self._give(kernels, qkv), head_norms, *where)
-                found += [queries, *kernels.by_token(blocks)]
-            return found
+            kernels.norm_in_place(given := self._give(kernels, x), weight.to(kernels.device), 16)
+            return [given]
 
         return outputs
 
-    def silu_and_mul(self) -> Outputs:
-        gate_up = self._random(self._rows, 2 * self._config.intermediate)
-        return lambda kernels: [kernels.silu_and_mul(self._give(kernels, gate_up))]
+    def scale(self) -> Outputs:
+        x = self._random(self._rows, self._config.hidden)
+
+        def outputs(kernels: Kernels) -> list[Tensor]:
+            kernels.scale(given := self._give(kernels, x), 0.22)
+            return [given]
+
+        return outputs
+
+    def apply_rope_and_store(self, config: AttentionConfig) -> Outputs:
+        rows = self._rows
+        qkv = self._random(rows, config.count_heads(config.projections) * config.head_dim)
+        norms = self._random(config.count_heads(config.head_norms), config.head_dim)
+        slots = torch.arange(rows) * 7 + 2
+        cos, sin = Rope(config.rotary, self._config.context_length, CPU)(slots * 11)
+
+        def outputs(kernels: Kernels) -> list[Tensor]:
+            device = kernels.device
+            blocks = self._blocks(kernels, config, int(slots[-1]) // PAGE_SIZE + 1)
+            head_norms = norms.to(device) if config.head_norms else None
+            where = cos.to(device), sin.to(device), slots.to(device), blocks.flatten(0, 1)
+            queries = kernels.apply_rope_and_store(
+                self._give(kernels, qkv), head_norms, *where, config
+            )
+            return [queries, *kernels.by_token(blocks)]
+
+        return outputs
+
+    def activate_and_mul(self) -> Outputs:
+        gate_up = 4 * self._random(self._rows, 2 * (self._config.intermediate or 64))
+        return lambda kernels: [kernels.activate_and_mul(self._give(kernels, gate_up))]
+
+    def mixture(self, rows: int) -> Outputs:
+        """With few and narrow experts. A backend's warm-up compiles for the model's own."""
+        assert self._config.experts
+        config = self._config.experts._replace(total=6, chosen=2, intermediate=72)
+        hidden = 200
+        x = self._random(rows, hidden)
+        # Distinct, so that there is no tie.
+        logits = torch.rand(rows, config.total, generator=self._generator).argsort() / 2
+        x[1] = logits[1] = torch.nan  # It must reach no other row.
+        shapes = (2 * config.intermediate, hidden), (hidden, config.intermediate)
+        gate_up, down = (
+            Stack(self._random(config.total, *shape) / 8, self._random(config.total, shape[0]))
+            for shape in shapes
+        )
+        scales = self._random(config.total)
+
+        def outputs(kernels: Kernels) -> list[Tensor]:
+            mixture = kernels.mixture(config, (gate_up, down), scales.to(kernels.device))
+            out = mixture(x.to(kernels.device, kernels.input_dtype), self._give(kernels, logits))
+            return [out[:1], out[2:]]
+
+        return outputs
 
     def add_lora(self) -> Outputs:
         hidden = self._config.hidden
@@ -189,22 +239,25 @@ class _Cases:
 
         return outputs
 
-    def attend(self, chunks: int, length: int, windowed: bool) -> Outputs:
-        config = self._config
+    def attend(self, config: AttentionConfig, chunks: int, length: int) -> Outputs:
         plan = _attention_plan(chunks, length, self._context)
-        queries = 2 * self._random(plan.row_count, config.heads, config.head_dim)
+        # The scores have about the same spread whatever the scale.
+        spread = 2.0 ** round(math.log2(2 * config.head_dim**-0.5 / config.scale))
+        queries = spread * self._random(plan.row_count, config.heads, config.head_dim)
+        sinks = 4 + self._random(config.heads)
         count = int(plan.page_table.max() >> PAGE_SIZE) + 1
         cached = self._random(2, count, PAGE_SIZE, config.kv_heads, config.head_dim)
         cached[:, 0] = 0
         cached[:, RESERVED_BLOCKS, 1] = torch.nan  # It is hidden, and so must reach no row.
 
         def outputs(kernels: Kernels) -> list[Tensor]:
-            blocks = self._blocks(kernels, count)
+            blocks = self._blocks(kernels, config, count)
             for view, numbers in zip(kernels.by_token(blocks), cached, strict=True):
                 view.copy_(numbers)
             given = self._give(kernels, queries)
             prepared = kernels.prepare_attention(plan)
-            return [kernels.attend(given, blocks.flatten(0, 1), prepared, windowed)]
+            own_sinks = sinks.to(kernels.device) if config.has_sinks else None
+            return [kernels.attend(given, blocks.flatten(0, 1), prepared, config, own_sinks)]
 
         return outputs
 
@@ -228,8 +281,8 @@ class _Cases:
         """A copy, in the type in which those kernels' products give their results."""
         return product.to(kernels.device, kernels.product_dtype, copy=True)
 
-    def _blocks(self, kernels: Kernels, count: int) -> Tensor:
-        shape = count, PAGE_SIZE, 2, self._config.kv_heads, self._config.head_dim
+    def _blocks(self, kernels: Kernels, config: AttentionConfig, count: int) -> Tensor:
+        shape = count, PAGE_SIZE, 2, config.kv_heads, config.head_dim
         return torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
 
 

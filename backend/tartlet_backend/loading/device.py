@@ -2,9 +2,12 @@
 
 import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from tartlet_backend import long_tail
 from tartlet_backend.checkpoint.config import ModelConfig, ModelError
 from tartlet_backend.plan import DeviceLost
 
@@ -22,8 +25,8 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(name: str, device: torch.device, config: ModelConfig) -> torch.dtype:
-    """It doesn't depend on --kernels, since snapshots depend on it."""
+def choose_dtype(name: str, device: torch.device, config: ModelConfig | None) -> torch.dtype:
+    """It doesn't depend on --kernels, since snapshots depend on it. None is for the long tail."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
@@ -32,6 +35,8 @@ def choose_dtype(name: str, device: torch.device, config: ModelConfig) -> torch.
     if torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     # Without instructions for it, bfloat16 is fast only in our own kernels.
+    if not config or config.family == long_tail.FAMILY:
+        return torch.float32
     try:
         from tartlet_backend.kernels.cpu import NumbaKernels
     except Exception:  # Choosing the kernels will report it.
@@ -46,6 +51,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     says_so = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
     return isinstance(error, MemoryError) or bool(isinstance(error, RuntimeError) and says_so)
+
+
+@contextmanager
+def explaining_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ModelError(
+            f"it does not fit in the memory of {device} with its KV pool. "
+            "Lower --kv-tokens, or choose a smaller model."
+        ) from error
 
 
 def release_memory(device: torch.device) -> None:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tartlet_backend import long_tail
 from tartlet_backend.checkpoint.config import ModelConfig, ModelError, read_json
 
 WHOLE = "model.safetensors"
@@ -16,6 +17,7 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
     "*.safetensors.index.json",
 ]
@@ -26,7 +28,8 @@ class ModelFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = _read_config(path)
+        self.settings = read_json(path / "config.json")
+        self.config, self.vocab_rows = _read_config(path)  # The long tail has no config yet.
         self.weight_files = [path / name for name in _weight_names(path)]
         for file in self.weight_files:
             if not file.exists():
@@ -58,12 +61,21 @@ def open_folder(name: str) -> ModelFolder:
     return _from_hub(name)
 
 
-def _read_config(path: Path) -> ModelConfig:
+def _read_config(path: Path) -> tuple[ModelConfig | None, int]:
     raw = read_json(path / "config.json")
     # It imports torch, which takes seconds that a mistyped name should not wait for.
-    from tartlet_backend.models.families import parse_config
+    from tartlet_backend.models.families import FAMILIES, parse_config
 
-    return parse_config(raw)
+    if config := parse_config(raw):
+        return config, config.vocab_rows
+    if not long_tail.is_installed():
+        raise ModelError(
+            f"its family is {raw['model_type']!r}, and Tartlet's own are {', '.join(FAMILIES)}. "
+            "For others, pip install 'tartlet[transformers]'."
+        )
+    from tartlet_backend.long_tail.model import read_config
+
+    return None, getattr(read_config(path, raw["model_type"]), "vocab_size", None) or sys.maxsize
 
 
 def _weight_names(path: Path) -> list[str]:

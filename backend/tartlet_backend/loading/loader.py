@@ -3,17 +3,17 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from tartlet_backend import long_tail
 from tartlet_backend.checkpoint.adapters import Adapter, Misfit
-from tartlet_backend.checkpoint.config import ModelConfig, ModelError
-from tartlet_backend.checkpoint.weights import Weights
+from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.checkpoint.rotary import longrope_caveats
 from tartlet_backend.engine.loop import Engine
 from tartlet_backend.executor.kv_store import TensorStore
 from tartlet_backend.executor.model_executor import ModelExecutor
@@ -23,16 +23,15 @@ from tartlet_backend.graph.types import Cost, ModelSizes
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.loading import fast_path
+from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.device import (
     choose_device,
     choose_dtype,
     dtype_name,
-    is_out_of_memory,
+    explaining_memory,
     raise_if_lost,
     release_memory,
 )
-from tartlet_backend.loading.folder import ModelFolder
-from tartlet_backend.loading.text import describe_text
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.process import memory
 from tartlet_backend.protocol import SLOW_KERNELS, BackendOptions
@@ -50,16 +49,6 @@ MOST_FOR_ARRAYS = 2 << 30  # By default.
 # attention grow with a step's tokens times their context, so it takes the small steps everywhere.
 LARGE_STEPS = Budget(4096, beside_streams=1024, hooks=Cost(HOOK_LIMIT.nodes, 1 << 28, 1 << 39))
 SMALL_STEPS = Budget(512, beside_streams=64)
-
-
-class Checkpoint(NamedTuple):
-    config: ModelConfig
-    text: pb.ModelInfo  # The fields about its tokenizer.
-    weights: Weights
-
-    @staticmethod
-    def of(folder: ModelFolder) -> "Checkpoint":
-        return Checkpoint(folder.config, describe_text(folder), Weights(folder.weight_files))
 
 
 class Loaded(NamedTuple):
@@ -81,7 +70,7 @@ def load(checkpoint: Checkpoint, options: BackendOptions, spool: Spool) -> Loade
         if not loaded:
             loaded = build(checkpoint, Kernels(checkpoint.config, device, dtype), options, spool)
             loaded.executor.warm_up()
-    for message in checkpoint.config.caveats:
+    for message in (*checkpoint.config.caveats, *longrope_caveats(checkpoint.config)):
         log.warning(
             "setting ignored", extra={"fields": {"model": options.model, "message": message}}
         )
@@ -98,7 +87,7 @@ def build(
     checkpoint: Checkpoint, kernels: Kernels, options: BackendOptions, spool: Spool
 ) -> Loaded:
     """Nothing is checked or recorded yet."""
-    config, text, weights = checkpoint
+    config, text, weights, _ = checkpoint
     device = kernels.device
     dtype = kernels.dtype
     gpu = device.type == "cuda"
@@ -107,20 +96,21 @@ def build(
         context_length=config.context_length,
         hidden_size=config.hidden,
         layers=config.layers,
-        heads=config.heads,
+        heads=config.attention[0].heads,
         page_size=PAGE_SIZE,
         device=str(device),
         dtype=dtype_name(dtype),
-        kernels=kernels.name,
+        kernels=long_tail.FAMILY if config.family == long_tail.FAMILY else kernels.name,
         protocol=PROTOCOL,
         threads=0 if gpu else torch.get_num_threads(),
     )
     info.MergeFrom(text)
-    decoder = Decoder(config, weights, kernels)
+    decoder = checkpoint.decoder(kernels)
+    info.unsupported.update(decoder.unsupported)
     adapters = _load_adapters(options.adapter, decoder, info)
     variants = VariantStore(decoder, adapters)
 
-    page_bytes = PAGE_SIZE * config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
+    page_bytes = PAGE_SIZE * config.kv_numbers * dtype.itemsize
     pool_bytes, distributions, array_bytes = _divide_memory(
         device, info.vocab_size, options.array_memory
     )
@@ -130,9 +120,9 @@ def build(
     store = TensorStore(decoder, pages, options.swap_dir)
     pool = Pool(store, pages, info.swap_pages, _pages(options.prefix_cache_tokens, pages))
 
-    executor = ModelExecutor(decoder, store.blocks, info.vocab_size, variants)
+    executor = ModelExecutor(decoder, store.cache, info.vocab_size, variants)
     budget = LARGE_STEPS if kernels.name == "triton" else SMALL_STEPS
-    budget = Budget(options.step_tokens) if options.step_tokens else budget
+    budget = Budget(options.step_tokens, hooks=budget.hooks) if options.step_tokens else budget
     digests = {name: adapter.digest for name, adapter in adapters.items()}
     engine = Engine(
         Scheduler(pool, budget, config.window),
@@ -147,19 +137,6 @@ def build(
         array_bytes=array_bytes,
     )
     return Loaded(engine, info, executor)
-
-
-@contextmanager
-def explaining_memory(device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise ModelError(
-            f"it does not fit in the memory of {device} with its KV pool. "
-            "Lower --kv-tokens, or choose a smaller model."
-        ) from error
 
 
 def _try_fast(

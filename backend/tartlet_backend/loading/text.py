@@ -48,9 +48,12 @@ def _describe(folder: ModelFolder, tokenizer: Tokenizer) -> pb.ModelInfo:
     ]
     tokenizer.add_special_tokens([AddedToken(t, special=True, normalized=False) for t in unmarked])
 
-    vocab_size = min(max(tokenizer.get_vocab().values()) + 1, folder.config.vocab_rows)
+    vocab_size = min(max(tokenizer.get_vocab().values()) + 1, folder.vocab_rows)
     stops = _ids(folder.optional_json("generation_config.json").get("eos_token_id"))
-    stops += _ids(folder.optional_json("config.json").get("eos_token_id"))
+    of_text_model = folder.settings.get("text_config") or {}
+    stops += _ids(
+        folder.settings.get("eos_token_id", None if stops else of_text_model.get("eos_token_id"))
+    )
     stops += _ids(tokenizer.token_to_id(special.get("eos_token", "")))
     return pb.ModelInfo(
         vocab_size=vocab_size,
@@ -93,6 +96,8 @@ def _chat_templates(folder: ModelFolder, configured: object) -> dict[str, str]:
         files["default"] = default
     if files:
         return {name: file.read_text("utf-8-sig") for name, file in files.items()}
+    # Some models with a vision tower have it only there.
+    configured = configured or folder.optional_json("chat_template.json").get("chat_template")
     if isinstance(configured, list):
         return {entry["name"]: entry["template"] for entry in configured}
     return {"default": configured} if isinstance(configured, str) else {}

@@ -24,6 +24,12 @@ def available() -> int:
     return min([psutil.virtual_memory().available, *left])
 
 
+def obtainable() -> int:
+    """With what could go to the system's swap space."""
+    left = (max(0, limit - used) for limit, used in _limits())
+    return min([psutil.virtual_memory().available + psutil.swap_memory().free, *left])
+
+
 def _limits() -> Iterator[tuple[int, int]]:
     """The limit and the use of this process's control group, and of each group above it."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():

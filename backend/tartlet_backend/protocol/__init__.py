@@ -1,9 +1,20 @@
 """What the runtime and the backend share: the gRPC messages, and how a backend is started."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 EMBEDDED = (1 << 32) - 1  # Stands among the tokens for an input embedding.
 SLOW_KERNELS = "serving on the slower torch kernels"  # An event of the log.
+
+
+class Feature(StrEnum):
+    """What some models lack. Each is worded to follow "has no"."""
+
+    EMBEDDINGS = "input embeddings"
+    RESIDUAL = "hidden states, steering or hooks within the layers"
+    ATTENTION = "attention weights to read"
+    RENUMBERING = "renumbering"
+    FAR_POSITIONS = "positions past its context length"
 
 
 class TartletError(Exception):
@@ -40,6 +51,7 @@ class BackendOptions:
     eager: bool = False
     kernels: str = "auto"
     array_memory: int | None = None  # In MiB.
+    context_length: int | None = None
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.config import SILU, ModelConfig, Rotary
+from tartlet_backend.checkpoint.rotary import uses_long_factors
 from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.protocol import EMBEDDED, TartletError, snapshot
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.snapshots import hooks
 from tartlet_backend.snapshots.spool import Spool
 
+# With SiLU, the first part of a fingerprint says all about these.
+_FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _KINDS = ("keys", "values")
 _DTYPES = {
     torch.float32: "F32",
@@ -31,19 +34,32 @@ _DTYPES = {
 
 def fingerprint(config: ModelConfig, weights: str, dtype: torch.dtype) -> dict[str, str]:
     """All that KV depends on. Stored snapshots hold it, so its derivation must not change."""
-    rope = {name: value for name, value in config.rope.items() if name != "type"}
-    if rope["rope_type"] == "default":
-        rope = {"rope_theta": rope["rope_theta"]}
-    rope = {k: float(v) if isinstance(v, int) else v for k, v in rope.items()}
-    shape = [config.heads, config.kv_heads, config.head_dim, config.layers, config.norm_eps]
-    described = json.dumps(
-        [shape, rope, config.window, sorted(config.windowed_layers)], sort_keys=True
-    )
+    first = config.attention[0]
+    shape = [first.heads, first.kv_heads, first.head_dim, config.layers, config.norm_eps]
+    windowed = [number for number, layer in enumerate(config.attention) if layer.windowed]
+    parts: list[Any] = [shape, _rope(first.rotary, config), config.window, windowed]
+    if config.family not in _FIRST_FAMILIES or config.activation != SILU:
+        layers = [
+            [x.heads, x.kv_heads, x.head_dim, x.scale, x.softcap, x.projections, x.rotary.dims]
+            for x in config.attention
+        ]
+        ropes = [_rope(layer.rotary, config) for layer in config.attention]
+        parts += [config.family, layers, ropes, config.activation, config.experts]
+        parts += [config.embedding_scale, config.own]
     return {
         "weights": weights,
-        "config": xxhash.xxh3_128_hexdigest(described.encode()),
+        "config": xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode()),
         "dtype": str(dtype).removeprefix("torch."),
     }
+
+
+def _rope(rotary: Rotary, config: ModelConfig) -> dict[str, Any]:
+    rope = {name: value for name, value in rotary.settings.items() if name != "type"}
+    if rope["rope_type"] == "default":
+        rope = {"rope_theta": rope["rope_theta"]}
+    if uses_long_factors(rotary, config.context_length):
+        rope["long"] = 1
+    return {k: float(v) if isinstance(v, int) else v for k, v in rope.items()}
 
 
 class SnapshotFiles:
@@ -64,7 +80,7 @@ class SnapshotFiles:
         self._dtype = dtype
         self._fingerprint = fingerprint(config, weights, dtype)
 
-    def save(self, order: pb.Save, data: Tensor) -> None:
+    def save(self, order: pb.Save, data: list[Tensor]) -> None:
         state = order.state
         path = self._spool.locate(order.path)
         visible = torch.ones(len(state.tokens), dtype=torch.bool)
@@ -72,8 +88,9 @@ class SnapshotFiles:
             visible[start:stop] = False
         of_hooks, arrays = hooks.write(state)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        for kind, layers in zip(_KINDS, data.cpu(), strict=True):
-            tensors |= {f"layers.{number}.{kind}": x for number, x in enumerate(layers)}
+        for number, halves in zip(self._config.kv_layers, data, strict=True):
+            pairs = zip(_KINDS, halves.cpu(), strict=True)
+            tensors |= {f"layers.{number}.{kind}": half for kind, half in pairs}
         tensors["visible"] = visible
         tensors["tokens"] = torch.tensor(state.tokens[:], dtype=torch.int64)
         tensors["positions"] = torch.tensor(state.positions[:], dtype=torch.int64)
@@ -133,21 +150,25 @@ class SnapshotFiles:
             tensor(key, torch.int64, length).tolist() for key in ("tokens", "positions")
         )
         visible = tensor("visible", torch.bool, length).view(torch.uint8).numpy() != 0
-        shape = config.layers, int(visible.sum()), config.kv_heads, config.head_dim
+        count = int(visible.sum())
+        shapes = {n: (count, x.kv_heads, x.head_dim) for n, x in enumerate(config.attention)}
         data: list[Any]
         if int(metadata["tartlet_snapshot"]) < 2:
-            data = [tensor(kind, self._dtype, *shape) for kind in _KINDS]
+            halves = (tensor(kind, self._dtype, config.layers, *shapes[0]) for kind in _KINDS)
+            data = list(zip(*halves, strict=True))
         else:
-            names = [[f"layers.{n}.{kind}" for n in range(config.layers)] for kind in _KINDS]
-            data = [[tensor(key, self._dtype, *shape[1:]) for key in each] for each in names]
+            data = [
+                [tensor(f"layers.{number}.{kind}", self._dtype, *shapes[number]) for kind in _KINDS]
+                for number in config.kv_layers
+            ]
         if not all(0 <= token < self._info.vocab_size or token == EMBEDDED for token in tokens):
             raise snapshot.damaged(name, "it has a token outside the vocabulary")
         if not all(0 <= position < 1 << 31 for position in positions):
             raise snapshot.damaged(name, "it has a position out of range")
         if not re.fullmatch("[0-9]{1,18}", compacted := metadata.get("compacted", "0")):
             raise snapshot.damaged(name, "its count of compacted tokens can't be read")
-        if shape[1] > config.context_length:
-            counts = f"{shape[1]:,} tokens, but {self._info.name} takes {config.context_length:,}"
+        if count > config.context_length:
+            counts = f"{count:,} tokens, but {self._info.name} takes {config.context_length:,}"
             raise TartletError("context-full", f"snapshot {name!r} has {counts}.")
         if order.HasField("expect"):
             _check_prefix(name, tokens, order.expect.tokens[:])

@@ -18,6 +18,10 @@ from tartlet.mapping.tables import read_table
 from tartlet.naming import find_model
 from tartlet.program import is_path, read_program
 
+HELP = {"-h", "--help"}
+# An inferlet of the first release may have one of these itself, and then it stays the inferlet's.
+ADDED_LATER = {"--array-memory", "--context-length", "--kernels"}
+
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "map", map_)
@@ -45,11 +49,14 @@ def map_(options: Namespace) -> int:
     if not options.words:
         raise invalid("name an inferlet, as in `tartlet map chat --input FILE --output FILE`.")
     name, *words = options.words
-    late, flags = _take_options(options.parser, words, options)
-    if {"-h", "--help"} & set(flags):
+    ours = options.parser._option_string_actions.keys() - HELP - ADDED_LATER
+    late, flags = _take_options(options.parser, words, options, ours)
+    if asking := (HELP | ADDED_LATER) & {word.partition("=")[0] for word in flags}:
         with chosen_daemon(options, load_models=False) as client:
             inferlet = client._ask("GET", "inferlets", client._ref(name))
+        if asking & HELP:
             read_flags(f"tartlet map {name}", inferlet, ["--help"])
+        _, flags = _take_options(options.parser, flags, options, ADDED_LATER - _flags_of(inferlet))
     source, target = _paths(options)
     table = read_table(source)
     args = read_args(options.args)
@@ -87,9 +94,9 @@ def map_(options: Namespace) -> int:
 
 
 def _take_options(
-    parser: Parser, words: list[str], options: Namespace
+    parser: Parser, words: list[str], options: Namespace, wanted: set[str]
 ) -> tuple[set[str], list[str]]:
-    """Adds to `options` those that follow the inferlet. Returns their names, and its own flags."""
+    """Moves the wanted ones from `words` to `options`. Returns their names, and the rest."""
     actions = parser._option_string_actions
     ours = []
     theirs = []
@@ -97,7 +104,7 @@ def _take_options(
     rest = iter(words)
     for word in rest:
         name, attached, _ = word.partition("=")
-        if name not in actions or name in ("-h", "--help"):
+        if name not in wanted:
             theirs.append(word)
             continue
         names.add(name)
@@ -108,9 +115,12 @@ def _take_options(
     return names, theirs
 
 
+def _flags_of(inferlet: dict[str, Any]) -> set[str]:
+    return set(map(flag, inferlet["parameters"].get("properties", {})))
+
+
 def _refuse_ambiguous(late: set[str], inferlet: dict[str, Any]) -> None:
-    theirs = set(map(flag, inferlet["parameters"].get("properties", {})))
-    if both := (late & theirs) - {"--input", "--output"}:
+    if both := (late & _flags_of(inferlet)) - {"--input", "--output"}:
         raise invalid(
             f"both Tartlet and the inferlet take {min(both)}. Put Tartlet's before the inferlet's "
             "name, and give the inferlet's in --args."

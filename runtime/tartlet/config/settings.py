@@ -61,6 +61,9 @@ class Settings:
         "KERNELS",
         "fast or torch; auto takes the fast ones if they pass a check at the start",
     )
+    context_length: int | None = _setting(
+        None, whole(16), "N", "the longest context that is served; by default the model's own"
+    )
     kv_tokens: int | None = _setting(
         None, whole(16), "N", "the size of the KV pool; by default it follows the free memory"
     )

@@ -12,7 +12,7 @@ from tartlet.host.kv import Sequence
 from tartlet.host.readouts import MAX_ARRAY_NUMBERS, MAX_NUMBERS, Distribution, Query, check_numbers
 from tartlet.host.run import Run
 from tartlet.host.work import Work
-from tartlet_backend.protocol import EMBEDDED
+from tartlet_backend.protocol import EMBEDDED, Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 
 __all__ = ["Distribution", "Generation", "Pass", "Query"]
@@ -45,6 +45,8 @@ class Pass(Work):
         _check_count(layers)
         if layers and max(layers) > (last := self._link.info.layers):
             raise invalid(f"hidden is {max(layers):,}, but the last state is number {last}.")
+        if layers:
+            self._link.require(Feature.RESIDUAL)
         self._hidden = layers
 
     def set_attention_layers(self, layers: list[int]) -> None:
@@ -93,6 +95,7 @@ class Pass(Work):
         if "embeddings" in once:
             if tokens:
                 raise invalid("a pass takes tokens or embeddings, not both.")
+            self._link.require(Feature.EMBEDDINGS)
             extras["embeddings"] = sequence.vectors(once["embeddings"], "an embedding")
             tokens = [EMBEDDED] * len(extras["embeddings"])
         if "mask" in once:
@@ -100,6 +103,8 @@ class Pass(Work):
         targets = once.get("targets", [])
         length = sequence.length() + len(tokens)
         attends = self._attention or self._attention_layers
+        if attends:
+            self._link.require(Feature.ATTENTION)
         probing = self._logits or attends or self._keeps_distributions or self._hidden
         readouts: list[int] = []
         numbers = 0

@@ -79,7 +79,7 @@ class Generation(Work):
             raise invalid("an empty context has no next token. Append something first.")
         sequence.check_visible(length - 1, "generate after")
         self._check_sampler()
-        in_context, in_pool = remaining(sequence.link, sequence.layout)
+        in_context, in_pool = remaining(sequence.link, sequence.layout, sequence.next_position())
         steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
         check_fits(sequence.link, sequence.layout, steps)
         recorded = sequence.hooks.recorded_numbers(length - 1) if sequence.has_hooks() else 0

@@ -12,9 +12,12 @@ from tartlet.host.uploads import Upload
 from tartlet_backend.graph import graph
 from tartlet_backend.graph.hooks import Hook, Parameter
 from tartlet_backend.graph.types import BOOL, FLOAT, INT, Node, Record, Type
+from tartlet_backend.protocol import Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 
 GRAPH_BYTES = NODE_BYTES * graph.MAX_GRAPH_NODES
+_NEEDS = dict.fromkeys(["embedding", "layer", "embed", "unembed"], Feature.RESIDUAL)
+_NEEDS["feed"] = Feature.EMBEDDINGS
 
 
 class Value(NamedTuple):
@@ -58,6 +61,8 @@ class Array(Resource):
 class Graph(Resource):
     def __init__(self, run: Run, model: Model, name: str, layer: int | None) -> None:
         graph.check_name(name, "a hook")
+        if layer is not None:
+            model.link.require(Feature.RESIDUAL)
         self._graph = graph.Graph(model.link.sizes, layer)
         self._portion = run.allowance.take(GRAPH_BYTES)
         super().__init__(run)
@@ -91,6 +96,8 @@ class Graph(Resource):
     def add(self, operation: str, inputs: list[int], sizes: list[int], text: str) -> Value:
         if operation == "data":
             raise invalid("data comes from add-bool, add-integer, add-float or add-array.")
+        if operation in _NEEDS:
+            self.link.require(_NEEDS[operation])
         return self._add(Node(operation, tuple(inputs), tuple(sizes), text))
 
     def finished(self) -> Hook:

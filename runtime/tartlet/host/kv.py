@@ -8,7 +8,7 @@ from typing import Any
 
 from tartlet.errors import TartletError, invalid
 from tartlet.host.allowance import Portion
-from tartlet.host.capacity import check_fits
+from tartlet.host.capacity import check_fits, check_position
 from tartlet.host.holdings import HeldLayout
 from tartlet.host.hook_state import HookState
 from tartlet.host.hooks import Graph
@@ -20,6 +20,7 @@ from tartlet.host.transfers import Loading, PendingSequence, Saving, Transfer
 from tartlet.naming import check_kv_name
 from tartlet_backend.graph.history import to_json
 from tartlet_backend.graph.hooks import HookList, check_count
+from tartlet_backend.protocol import Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import ALL
 
@@ -113,6 +114,7 @@ class Sequence(Resource):
         self._vary(pb.Variant(adapter=name, steering=self.variant.steering))
 
     def set_steering(self, layer: int, vector: list[float]) -> None:
+        self.link.require(Feature.RESIDUAL)
         if layer >= (layers := self.link.info.layers):
             raise invalid(f"cannot steer at layer {layer:,}: the last is {layers - 1}.")
         if len(vectors := self.vectors(vector, "a steering vector")) != 1:
@@ -149,8 +151,9 @@ class Sequence(Resource):
         if positions is not None:
             self._check_positions(positions, len(tokens))
         elif self.layout.visible[-1:] == [0]:  # The backend has forgotten the last position.
-            positions = [self._next_position() + number for number in range(len(tokens))]
+            positions = [self.next_position() + number for number in range(len(tokens))]
         if tokens:
+            check_position(self.link, max(positions or [self.next_position() + len(tokens) - 1]))
             if positions is not None or extras:
                 self._note_unusual(positions or [], extras)
             self._send(
@@ -208,6 +211,8 @@ class Sequence(Resource):
         for index in keep:
             self.check_visible(index, "keep")
         positions = range(len(keep)) if renumber else [self.position_ids[index] for index in keep]
+        if any(new != self.position_ids[index] for index, new in zip(keep, positions, strict=True)):
+            self.link.require(Feature.RENUMBERING)
         state = pb.State(
             tokens=[self.history[index] for index in keep],
             positions=positions,
@@ -289,7 +294,7 @@ class Sequence(Resource):
 
     def extend(self, tokens: list[int], positions: list[int] | None = None) -> None:
         """Records tokens that the backend has."""
-        first = self._next_position()
+        first = self.next_position()
         self.history.extend(tokens)
         self.position_ids.extend(positions or range(first, first + len(tokens)))
         self.layout.grow(len(tokens))
@@ -428,13 +433,13 @@ class Sequence(Resource):
         )
         return self.hooks.write_to(state)
 
-    def _next_position(self) -> int:
+    def next_position(self) -> int:
         return self.position_ids[-1] + 1 if self.position_ids else 0
 
     def _check_positions(self, positions: list[int], count: int) -> None:
         if len(positions) != count:
             raise invalid(f"there are {len(positions):,} positions for {count:,} tokens.")
-        end = max(self.link.info.context_length, self._next_position() + count)
+        end = max(self.link.info.context_length, self.next_position() + count)
         if positions and max(positions) >= end:
             raise invalid(f"position {max(positions):,} is out of range: the last is {end - 1:,}.")
 

@@ -11,6 +11,7 @@ from tartlet.text.chat import ChatEncoder
 from tartlet.text.codec import Codec
 from tartlet.text.template import ChatTemplate
 from tartlet_backend.graph.types import ModelSizes
+from tartlet_backend.protocol import Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 
 Transmit = Callable[[pb.Commands], None]
@@ -69,6 +70,11 @@ class Link:
         if not self.lost:
             self.weight += COMMAND_WEIGHT + self._frame.commands.add(**command).ByteSize()
             self.request_flush()
+
+    def require(self, feature: Feature) -> None:
+        if feature in self.info.unsupported:
+            reason = self.info.unsupported[feature]
+            raise TartletError("invalid-argument", f"{self.name} has no {feature}: {reason}.")
 
     def send_unused_arrays(self) -> None:
         while self.unused_arrays:

@@ -13,12 +13,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tartlet.errors import invalid
 
+_SAMPLE = "a sample"
+
 
 class ChatTemplate:
     def __init__(self, model: str, sources: Mapping[str, str], tokens: Mapping[str, str]) -> None:
         self._model = model
         self._sources = dict(sources)
         self._tokens = dict(tokens)
+        self._needs_parts: dict[str, bool] = {}
         self._environment = ImmutableSandboxedEnvironment(
             loader=jinja2.DictLoader(self._sources),
             trim_blocks=True,
@@ -42,11 +45,27 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
         try:
             template = self._environment.get_template(name)
+            if self._drops_strings(name):
+                messages = list(map(_in_parts, messages))
             text = template.render(self._tokens | defaults | variables | {"messages": messages})
             text.encode()  # JSON can smuggle in half a surrogate pair.
         except Exception as error:  # A template is a program, and can raise anything.
             raise invalid(f"the chat template of {self._model} refuses this: {error}") from None
         return text
+
+    def _drops_strings(self, name: str) -> bool:
+        """The templates of some models with a vision tower show only a content that is a list."""
+        if name not in self._needs_parts:
+            plain = {"role": "user", "content": _SAMPLE}
+            shown = []
+            for message in plain, _in_parts(plain):
+                try:
+                    template = self._environment.get_template(name)
+                    shown.append(_SAMPLE in template.render(self._tokens | {"messages": [message]}))
+                except Exception:
+                    shown.append(False)
+            self._needs_parts[name] = shown == [False, True]
+        return self._needs_parts[name]
 
     def _name(self, tools: Any) -> str:
         return "tool_use" if tools and "tool_use" in self._sources else "default"
@@ -60,6 +79,12 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _in_parts(message: Any) -> Any:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:

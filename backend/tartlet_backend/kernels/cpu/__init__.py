@@ -1,21 +1,21 @@
 """The layers' operations on a CPU, in Numba. Each runs at once, or is noted for a recording."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.config import AttentionConfig, ExpertsConfig, ModelConfig
 from tartlet_backend.kernels.arrays import host_memory
 from tartlet_backend.kernels.cpu import cache, program, spans, threads
 from tartlet_backend.kernels.cpu.hook_operations import NumbaOperations
-from tartlet_backend.kernels.cpu.products import COLUMNS
+from tartlet_backend.kernels.cpu.panels import PanelLinear, PanelMixture
 from tartlet_backend.kernels.cpu.spans import Spans
-from tartlet_backend.kernels.linear import Linear
+from tartlet_backend.kernels.experts import Mixture, Stack
+from tartlet_backend.kernels.linear import Linear, Matrix
 from tartlet_backend.kernels.operation import operation
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.plan import Numbers, StepPlan
@@ -25,7 +25,7 @@ from tartlet_backend.sampling.arrays import RESULT_FIELDS
 
 SLAB_BYTES = 64 << 20
 _STORED = {torch.float32: np.float32, torch.bfloat16: np.int16}
-Instruction = tuple[Tensor | int | None, ...]  # A code of `program`, and its arguments.
+Instruction = tuple[Tensor | float | None, ...]  # A code of `program`, and its arguments.
 
 
 class NumbaKernels(Kernels):
@@ -52,17 +52,34 @@ class NumbaKernels(Kernels):
 
     @staticmethod
     def supports(config: ModelConfig, dtype: torch.dtype) -> bool:
-        even = config.head_dim % 8 == 0 and config.hidden % 2 == config.intermediate % 2 == 0
-        return bool(threads.AVAILABLE) and dtype in _STORED and even
+        widths = [config.hidden, config.intermediate, config.layer_input_width]
+        widths += [config.experts.intermediate] if config.experts else []
+        even = not any(width % 2 for width in widths)
+        whole_strips = not any(layer.head_dim % 8 for layer in config.attention)
+        return bool(threads.AVAILABLE) and dtype in _STORED and even and whole_strips
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """Weights that are bfloat16 in the checkpoint stay so: widening them later is exact."""
+        return stored if stored == torch.bfloat16 and self.has_own_products else self.dtype
+
+    def linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         if not self.has_own_products:
             return super().linear(weight, bias)
         return PanelLinear(self, weight, bias)
 
+    def tied_head(self, table: Matrix) -> tuple[Linear, Callable[[Tensor], Tensor]]:
+        if not self.has_own_products:
+            return super().tied_head(table)
+        head = PanelLinear(self, table, None)
+        return head, head.look_up
+
+    def mixture(
+        self, config: ExpertsConfig, stacks: tuple[Stack, Stack], scales: Tensor
+    ) -> Mixture:
+        return PanelMixture(self, config, stacks, scales, self.config.activation)
+
     def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        heads = self.config.kv_heads
-        dim = self.config.head_dim
+        heads, dim = blocks.shape[-2:]
         keys, values = blocks.flatten(-4).unflatten(-1, (2, heads, -1)).unbind(-3)
         keys = keys.unflatten(-1, (dim, -1))
         values = values.unflatten(-1, (-1, dim))
@@ -71,35 +88,64 @@ class NumbaKernels(Kernels):
     def prepare_attention(self, plan: StepPlan) -> Spans:
         return spans.divide(plan, self.config, self._threads)
 
-    def attention_shapes(self) -> list[tuple[int, int]]:
+    def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         return [(1, 1), (3, 1), (1, 20)]
 
     @operation
-    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor | None
+    ) -> Tensor:
         stride = 0 if update is None else update.stride(0)
         out = torch.empty(residual.shape, dtype=self.input_dtype)
         self.issue(program.NORM, residual, update, weight, out, residual.shape[1], stride)
         return out
 
     @operation
+    def norm_in_place(self, x: Tensor, weight: Tensor, first: int) -> None:
+        self.issue(program.NORM_IN_PLACE, x, weight, x.stride(0), first, len(weight))
+
+    @operation
+    def scale(self, x: Tensor, factor: float) -> None:
+        self.issue(program.SCALE, x, x.stride(0), x.shape[1], factor)
+
+    @operation
     def apply_rope_and_store(
-        self, qkv: Tensor, norms: Tensor | None, cos: Tensor, sin: Tensor, slots: Tensor, kv: Tensor
+        self,
+        qkv: Tensor,
+        norms: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        slots: Tensor,
+        kv: Tensor,
+        config: AttentionConfig,
     ) -> Tensor:
-        queries = torch.empty(len(qkv), self.config.heads, self.config.head_dim)
-        self.issue(program.ROPE, qkv, norms, cos, sin, slots, queries, kv, qkv.stride(0))
+        queries = torch.empty(len(qkv), config.heads, config.head_dim)
+        arrays = qkv, norms, cos, sin, slots, queries, kv
+        normed = 0 if norms is None else len(norms)
+        sizes = qkv.stride(0), normed, cos.shape[1], len(config.projections)
+        self.issue(program.ROPE, *arrays, *sizes, *config[:3])
         return queries
 
     @operation
-    def attend(self, queries: Tensor, kv: Tensor, prepared: Spans, windowed: bool) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        prepared: Spans,
+        config: AttentionConfig,
+        sinks: Tensor | None,
+    ) -> Tensor:
         out = torch.empty(len(queries), queries.stride(0), dtype=self.input_dtype)
-        self.issue(program.ATTEND, queries, kv, out, windowed, prepared=prepared)
+        settings = config.windowed, *config[:3], float(config.scale), float(config.softcap)
+        self.issue(program.ATTEND, queries, kv, out, sinks, *settings, prepared=prepared)
         return out
 
     @operation
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+    def activate_and_mul(self, gate_up: Tensor) -> Tensor:
         width = gate_up.shape[1] // 2
         out = torch.empty(len(gate_up), width, dtype=self.input_dtype)
-        self.issue(program.SILU, gate_up, out, gate_up.stride(0), width)
+        sizes = gate_up.stride(0), width, 1
+        self.issue(program.ACTIVATE, gate_up, out, *sizes, *self.config.activation)
         return out
 
     @operation
@@ -146,13 +192,9 @@ class NumbaKernels(Kernels):
             self._noted.append(instruction)
 
     def run(self, instructions: Numbers, rows: int, prepared: Spans) -> None:
-        config = self.config
         *tables, windows = prepared
-        shape = (config.heads, config.kv_heads, config.head_dim)
-        eps = float(config.norm_eps)
-        program.run(
-            self._threads, instructions, rows, shape, eps, tuple(tables), windows, *self._likes
-        )
+        eps = float(self.config.norm_eps)
+        program.run(self._threads, instructions, rows, eps, tuple(tables), windows, *self._likes)
 
     def weight_memory(self, size: int) -> Tensor:
         """Bytes from a large slab, since small tensors by themselves would get no huge pages."""
@@ -163,37 +205,18 @@ class NumbaKernels(Kernels):
         return memory
 
 
-class PanelLinear:
-    """Weights in the layout of `products.py`."""
-
-    def __init__(self, kernels: NumbaKernels, weight: Tensor, bias: Tensor | None) -> None:
-        self._kernels = kernels
-        self._outputs, inputs = weight.shape
-        padding = -self._outputs % COLUMNS
-        bias = torch.zeros(self._outputs) if bias is None else bias.float()
-        self._bias = functional.pad(bias, (0, padding))
-        if padding:
-            weight = functional.pad(weight, (0, 0, 0, padding))
-        # Weights that are bfloat16 in the checkpoint stay so: widening them later is exact.
-        dtype = torch.bfloat16 if torch.bfloat16 in (weight.dtype, kernels.dtype) else torch.float32
-        panels = kernels.weight_memory(weight.numel() * dtype.itemsize)
-        # A pair of bfloat16 moves as one number of 32 bits.
-        words = weight.to(dtype).contiguous().view(torch.int32)
-        words = words.view(-1, COLUMNS, inputs * dtype.itemsize // 4).transpose(1, 2)
-        panels.view(torch.int32).view(words.shape).copy_(words)
-        self._panels = panels.view(dtype)
-
-    @operation
-    def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty(len(x), len(self._bias))
-        sizes = x.shape[1], len(self._bias), self._panels.itemsize
-        self._kernels.issue(program.PRODUCT, x, self._panels, self._bias, out, *sizes)
-        return out.narrow(1, 0, self._outputs)
-
-
 def assemble(instructions: list[Instruction]) -> Numbers:
     """The result holds the tensors' addresses, and doesn't keep them alive."""
     table = np.zeros((len(instructions), program.FIELDS), np.int64)
     for row, given in zip(table, instructions, strict=True):
-        row[: len(given)] = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in given]
+        row[: len(given)] = list(map(_field, given))
     return table
+
+
+def _field(argument: Tensor | float | None) -> int:
+    """A float travels as its bits."""
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    if isinstance(argument, float):
+        return int(np.float64(argument).view(np.int64))
+    return argument or 0

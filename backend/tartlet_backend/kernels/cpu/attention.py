@@ -69,6 +69,13 @@ def _mix(zeros, weights, where, part, width, mixed):
 
 
 @inner
+def _cap(scores, softcap):
+    """softcap * tanh(score / softcap)"""
+    for i in range(len(scores)):
+        scores[i] = softcap - f32(2) * softcap / (exp(f32(2) * scores[i] / softcap) + f32(1))
+
+
+@inner
 def _soften(scores, pages, count, first_page, oldest, newest, state, dim):
     """Turns a lane's scores into weights. Returns by how much the earlier ones fade."""
     like = simd.tile(1, PAGE)[0]
@@ -95,13 +102,13 @@ def _soften(scores, pages, count, first_page, oldest, newest, state, dim):
 
 
 @inner
-def attend(queries, kv, shape, division, window_starts, counter):
+def attend(queries, kv, shape, scaling, division, window_starts, counter):
     """Leaves, for each member of a span and each head: the sums, the peak and the total weight."""
     heads, kv_heads, dim = shape
     spans, members, _, _, offsets, table, partials = division
     group = heads // kv_heads
     head_size = PAGE * dim
-    scale = f32(dim**-0.5)
+    scale, softcap = scaling
     to_values = kv_heads * head_size
     most = TALL
     for span in range(len(spans)):
@@ -164,6 +171,8 @@ def attend(queries, kv, shape, division, window_starts, counter):
                     newest = lanes[lane + n, 2]
                     state = partials[lanes[lane + n, 0]]
                     own = scores[n * TOKENS :]
+                    if softcap:
+                        _cap(own[: stretch * PAGE], softcap)
                     fades[n] = _soften(own, pages, stretch, first, oldest, newest, state, dim)
                 for part in range(0, dim - STRIP + 1, STRIP):
                     if tall:
@@ -182,7 +191,7 @@ def attend(queries, kv, shape, division, window_starts, counter):
 
 
 @inner
-def merge(thread, threads, shape, division, out):
+def merge(thread, threads, shape, division, sinks, out):
     """Joins each row's partial results."""
     heads, _, dim = shape
     _, _, by_row, row_starts, _, _, partials = division
@@ -199,6 +208,7 @@ def merge(thread, threads, shape, division, out):
                 joined[i] = joined[i] * mine + other[i] * theirs
             joined[dim] = peak
         target = out[row, head * dim :]
-        inverse = f32(1) / joined[dim + 1]
+        sink = exp(sinks[0, head] - joined[dim]) if sinks.size else f32(0)
+        inverse = f32(1) / (joined[dim + 1] + sink)
         for i in range(dim):
             target[i] = narrow(joined[i] * inverse, target)

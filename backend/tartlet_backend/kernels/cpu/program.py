@@ -9,17 +9,18 @@ from pathlib import Path
 import numpy as np
 from numba import carray, njit
 
-from tartlet_backend.kernels.cpu import attention, products, rowwise, sampler, variants
+from tartlet_backend.kernels.cpu import attention, experts, products, rowwise, sampler, variants
 from tartlet_backend.kernels.cpu.simd import WIDE, inner, pointer
 from tartlet_backend.kernels.cpu.threads import barrier, on_threads
 from tartlet_backend.plan.readouts import SAMPLER_FIELDS
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.sampling.arrays import RESULT_FIELDS
 
-NORM, PRODUCT, ROPE, ATTEND, SILU, LORA, STEER, SAMPLE = range(8)
-FIELDS = 13
+NORM, NORM_IN_PLACE, SCALE, PRODUCT, ROPE, ATTEND, ACTIVATE = range(7)
+ROUTE, EXPERTS, COMBINE, LORA, STEER, SAMPLE = range(7, 13)
+FIELDS = 15
 _ENDLESS = 1 << 32
-_NOT_COMPILED_IN = ("vectors", "fusion", "hook_operations", "recording", "cache")
+_NOT_COMPILED_IN = ("vectors", "fusion", "hook_operations", "recording", "cache", "panels")
 
 
 @inner
@@ -28,12 +29,12 @@ def _view(address, rows, width, like):
 
 
 @inner
-def _run(thread, threads, program, counters, rows, shape, eps, spans, windows, like_x, like_kv):
-    heads, kv_heads, dim = shape
+def _run(thread, threads, program, counters, rows, eps, spans, windows, like_x, like_kv):
     floats = spans[-1]
     for number in range(len(program)):
         code = program[number, 0]
         given = program[number, 1:]
+        reals = given.view(np.float64)
         if code == NORM:
             residual, update, weight, out, width, stride = given[:6]
             rowwise.add_and_norm(
@@ -45,39 +46,89 @@ def _run(thread, threads, program, counters, rows, shape, eps, spans, windows, l
                 _view(out, rows, width, like_x),
                 eps,
             )
+        elif code == NORM_IN_PLACE:
+            x, weight, stride, first, width = given[:5]
+            target = _view(x + 4 * first, rows, stride, floats)
+            rowwise.norm_in_place(thread, threads, target, _view(weight, 1, width, floats)[0], eps)
+        elif code == SCALE:
+            x, stride, width = given[:3]
+            rowwise.scale(thread, threads, _view(x, rows, stride, floats), width, reals[3])
         elif code == PRODUCT:
-            x, panels, bias, out, inputs, outputs, size = given[:7]
+            x, out, panels, bias, inputs, outputs, size = given[:7]
             source = _view(x, rows, inputs, like_x)
             target = _view(out, rows, outputs, floats)
             products.multiply(thread, threads, source, panels, size, bias, target)
         elif code == ROPE:
-            qkv, norms, cos, sin, slots, queries, kv, stride = given[:8]
+            qkv, norms, cos, sin, slots, queries, kv = given[:7]
+            stride, normed, rotating, projections, heads, kv_heads, dim = given[7:14]
             rowwise.apply_rope_and_store(
                 thread,
                 threads,
                 _view(qkv, rows, stride, floats),
-                _view(norms, heads + kv_heads, dim, floats),
-                _view(cos, rows, dim, floats),
-                _view(sin, rows, dim, floats),
+                _view(norms, normed, dim, floats),
+                _view(cos, rows, rotating, floats),
+                _view(sin, rows, rotating, floats),
                 _view(slots, rows, 1, counters),
                 _view(queries, rows, heads * dim, floats),
                 _view(kv, _ENDLESS, PAGE_SIZE * dim, like_kv),
-                shape,
+                (heads, kv_heads, dim, projections),
                 eps,
             )
         elif code == ATTEND:
-            queries, kv, out, windowed = given[:4]
+            queries, kv, out, sinks, windowed, heads, kv_heads, dim = given[:8]
+            shape = heads, kv_heads, dim
             source = _view(queries, rows, heads * dim, floats)
             cache = _view(kv, 1, _ENDLESS, like_kv)[0]
-            attention.attend(source, cache, shape, spans, windows[windowed], counters[number:])
+            scaling = np.float32(reals[8]), np.float32(reals[9])
+            oldest = windows[windowed]
+            attention.attend(source, cache, shape, scaling, spans, oldest, counters[number:])
             barrier()
-            attention.merge(thread, threads, shape, spans, _view(out, rows, heads * dim, like_x))
-        elif code == SILU:
-            gate_up, out, stride, width = given[:4]
-            source = _view(gate_up, rows, stride, floats)
-            rowwise.silu_and_mul(thread, threads, source, _view(out, rows, width, like_x))
+            target = _view(out, rows, heads * dim, like_x)
+            attention.merge(thread, threads, shape, spans, _view(sinks, 1, heads, floats), target)
+        elif code == ACTIVATE:
+            gate_up, out, stride, width, repeats = given[:5]
+            source = _view(gate_up, rows * repeats, stride, floats)
+            target = _view(out, rows * repeats, width, like_x)
+            rowwise.activate_and_mul(thread, threads, source, target, reals[5:9])
+        elif code == ROUTE:
+            x, out, logits, stride, scales, normalised, places, weights, starts = given[:9]
+            count, chosen, width = given[9:12]
+            pairs = _view(places, rows, chosen, counters)
+            experts.choose(
+                thread,
+                threads,
+                _view(logits, rows, stride, floats),
+                _view(scales, 1, count, floats)[0],
+                normalised,
+                pairs,
+                _view(weights, rows, chosen, floats),
+            )
+            barrier()
+            if thread == 0:
+                all_pairs = _view(places, 1, rows * chosen, counters)[0]
+                experts.sort(all_pairs, _view(starts, 1, count + 1, counters)[0])
+            barrier()
+            target = _view(out, rows * chosen, width, like_x)
+            experts.spread(thread, threads, _view(x, rows, width, like_x), pairs, target)
+        elif code == EXPERTS:
+            x, out, panels, bias, inputs, outputs, size, starts, count = given[:9]
+            firsts = _view(starts, 1, count + 1, counters)[0]
+            source = _view(x, firsts[count], inputs, like_x)
+            target = _view(out, firsts[count], outputs, floats)
+            experts.multiply(thread, threads, source, firsts, panels, size, bias, target)
+        elif code == COMBINE:
+            x, places, weights, out, stride, chosen, width = given[:7]
+            experts.combine(
+                thread,
+                threads,
+                _view(x, rows * chosen, stride, floats),
+                _view(places, rows, chosen, counters),
+                _view(weights, rows, chosen, floats),
+                _view(out, rows, width, floats),
+            )
         elif code == LORA:
-            out, x, slots, down, up, ranks, columns, shrunk, stride, inputs, parts, rank = given
+            out, x, slots, down, up, ranks, columns, shrunk = given[:8]
+            stride, inputs, parts, rank = given[8:12]
             row_slots = _view(slots, 1, rows, counters)[0]
             slot_ranks = _view(ranks, _ENDLESS, parts, counters)
             starts = _view(columns, 1, parts + 1, counters)[0]
@@ -122,10 +173,10 @@ def _compile():
     version = hashlib.sha256(b"".join(sources)).hexdigest(), PAGE_SIZE, WIDE, sampler.GROUP
 
     @njit(cache=True, nogil=True)
-    def run(threads, instructions, rows, shape, eps, spans, windows, like_x, like_kv):
+    def run(threads, instructions, rows, eps, spans, windows, like_x, like_kv):
         """`like_x` and `like_kv` are arrays of the types of products' inputs and of the cache."""
         counters = np.zeros(len(instructions) + len(version), np.int64)
-        arguments = instructions, counters, rows, shape, eps, spans, windows, like_x, like_kv
+        arguments = instructions, counters, rows, eps, spans, windows, like_x, like_kv
         on_threads(_run, threads, arguments)
 
     return run

@@ -8,65 +8,97 @@ from tartlet_backend.protocol.layout import PAGE_SIZE as PAGE
 
 
 @inner
+def _inverse_rms(x, eps):
+    squares = f32(0)
+    for i in range(len(x)):
+        squares += x[i] * x[i]
+    return f32(1) / np.sqrt(squares / f32(len(x)) + f32(eps))
+
+
+@inner
 def add_and_norm(thread, threads, residual, update, weight, out, eps):
     for row in thread_range(len(residual), thread, threads):
         x = residual[row]
         y = out[row]
-        squares = f32(0)
         if update.size:
             added = update[row]
             for i in range(len(x)):
                 x[i] += added[i]
-        for i in range(len(x)):
-            squares += x[i] * x[i]
-        scale = f32(1) / np.sqrt(squares / f32(len(x)) + f32(eps))
-        for i in range(len(x)):
-            y[i] = narrow(x[i] * scale * weight[0, i], y)
+        if weight.size:
+            factor = _inverse_rms(x, eps)
+            for i in range(len(x)):
+                y[i] = narrow(x[i] * factor * weight[0, i], y)
+        else:
+            for i in range(len(x)):
+                y[i] = narrow(x[i], y)
 
 
 @inner
-def silu_and_mul(thread, threads, gate_up, out):
+def norm_in_place(thread, threads, rows, weight, eps):
+    for row in thread_range(len(rows), thread, threads):
+        x = rows[row, : len(weight)]
+        factor = _inverse_rms(x, eps)
+        for i in range(len(x)):
+            x[i] *= factor * weight[i]
+
+
+@inner
+def scale(thread, threads, rows, width, factor):
+    for row in thread_range(len(rows), thread, threads):
+        x = rows[row]
+        for i in range(width):
+            x[i] *= f32(factor)
+
+
+@inner
+def activate_and_mul(thread, threads, gate_up, out, activation):
     width = out.shape[1]
+    slope, cubic, offset = f32(activation[0]), f32(activation[1]), f32(activation[2])
+    limit = f32(activation[3] or np.inf)
     for row in thread_range(len(out), thread, threads):
         gates = gate_up[row, :width]
         ups = gate_up[row, width:]
         y = out[row]
         for i in range(width):
-            x = gates[i]
-            y[i] = narrow(x / (f32(1) + exp(-x)) * ups[i], y)
+            x = limit if gates[i] > limit else gates[i]
+            up = limit if ups[i] > limit else -limit if ups[i] < -limit else ups[i]
+            y[i] = narrow(x / (f32(1) + exp(-x * (slope + cubic * x * x))) * (up + offset), y)
 
 
 @inner
 def apply_rope_and_store(thread, threads, qkv, norms, cos, sin, slots, queries, kv, shape, eps):
     """A block of `kv` is [2, kv_heads, PAGE * dim]: keys by dimension, then values by token."""
-    heads, kv_heads, dim = shape
-    twice = np.empty(2 * dim, f32)
-    rotated = np.empty(dim, f32)
-    swapped = twice[dim // 2 :]
+    heads, kv_heads, dim, projections = shape
+    half = cos.shape[1] // 2
+    first_value = heads + kv_heads
+    scratch = np.empty(dim, f32)
     for row in thread_range(len(qkv), thread, threads):
         block = slots[row, 0] // PAGE * 2 * kv_heads
         at = slots[row, 0] % PAGE
         cosines = cos[row]
-        sines = sin[row]
-        for head in range(heads + kv_heads):
-            source = qkv[row, head * dim :]
-            squares = f32(0)
-            for i in range(dim):
-                twice[i] = source[i]
-                squares += twice[i] * twice[i]
-            if norms.size:
-                scale = f32(1) / np.sqrt(squares / f32(dim) + f32(eps))
+        sines = sin[row, half:]
+        for head in range(first_value + kv_heads if projections > 1 else heads):
+            given = head - kv_heads if head >= first_value and projections == 2 else head
+            source = qkv[row, given * dim : (given + 1) * dim]
+            x = queries[row, head * dim :] if head < heads else scratch
+            if head < len(norms):
+                factor = _inverse_rms(source, eps)
                 for i in range(dim):
-                    twice[i] *= scale * norms[head, i]
-            for i in range(dim // 2):
-                twice[dim + i] = twice[i]
-            target = queries[row, head * dim :] if head < heads else rotated
-            for i in range(dim):
-                target[i] = twice[i] * cosines[i] + swapped[i] * sines[i]
-            if head >= heads:
+                    x[i] = source[i] * factor * norms[head, i]
+            else:
+                for i in range(dim):
+                    x[i] = source[i]
+            partners = x[half:]
+            for i in range(half if head < first_value else 0):
+                own = x[i]
+                partner = partners[i]
+                x[i] = own * cosines[i] - partner * sines[i]
+                partners[i] = partner * cosines[i] + own * sines[i]
+            if head >= first_value:
+                values = kv[block + head - heads, at * dim :]
+                for i in range(dim):
+                    values[i] = narrow(x[i], values)
+            elif head >= heads:
                 keys = kv[block + head - heads]
-                values = kv[block + head - heads + kv_heads, at * dim :]
-                source = qkv[row, (head + kv_heads) * dim :]
                 for i in range(dim):
-                    keys[i * PAGE + at] = narrow(rotated[i], keys)
-                    values[i] = narrow(source[i], values)
+                    keys[i * PAGE + at] = narrow(x[i], keys)

@@ -48,7 +48,11 @@ def divide(plan: StepPlan, config: ModelConfig, threads: int) -> Spans:
         for at in reversed(range(0, len(rows), SPAN_ROWS)):
             pieces.append((rows[at : at + SPAN_ROWS], entry, first, end))
     pages = sum(end - first for *_, first, end in pieces)
-    longest = max(WORTH_CUTTING, -(-pages * config.kv_heads // (4 * threads)))
+    kinds = config.attention_kinds
+    kv_heads = min(kind.kv_heads for kind in kinds)
+    heads = max(kind.heads for kind in kinds)
+    head_dim = max(kind.head_dim for kind in kinds)
+    longest = max(WORTH_CUTTING, -(-pages * kv_heads // (4 * threads)))
     spans = []
     members = list[int]()
     for rows, entry, first, end in pieces:
@@ -66,7 +70,7 @@ def divide(plan: StepPlan, config: ModelConfig, threads: int) -> Spans:
         owners[by_row].searchsorted(np.arange(plan.row_count + 1)),
         plan.rows[OFFSET],
         plan.page_table,
-        np.empty((len(members) * config.heads, config.head_dim + 2), np.float32),
+        np.empty((len(members) * heads, head_dim + 2), np.float32),
         window_starts,
     )
 

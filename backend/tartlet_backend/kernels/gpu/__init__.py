@@ -12,11 +12,13 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.config import AttentionConfig, ExpertsConfig, ModelConfig
 from tartlet_backend.kernels.arrays import upload
+from tartlet_backend.kernels.experts import DenseStack, Mixture, Stack
 from tartlet_backend.kernels.gpu import attention, rowwise, sampler, variants
+from tartlet_backend.kernels.gpu.experts import TALL_FROM, TritonMixture
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
-from tartlet_backend.plan import OFFSET, WINDOW_START, StepPlan
+from tartlet_backend.plan import OFFSET, WINDOW_START, Numbers, StepPlan
 from tartlet_backend.plan.readouts import Samplers
 from tartlet_backend.protocol.layout import PAGE_SIZE
 
@@ -32,8 +34,7 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 class Tiles(NamedTuple):
     """A tile is a few rows of one chunk: its first row, their count, and the chunk's first page."""
 
-    tile_lanes: int  # Query heads in a tile: its rows, times the heads that share a KV head.
-    tiles: Tensor
+    by_height: dict[int, Tensor]  # By the most rows in a tile. Decoding has only 1.
     offsets: Tensor
     window_starts: Tensor
     table: Tensor
@@ -44,56 +45,75 @@ class TritonKernels(Kernels):
 
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, device, dtype)
-        self._group_size = config.heads // config.kv_heads
-        self._block_d = max(16, triton.next_power_of_2(config.head_dim))
         self.programs = 1  # As many as keep the memory busy. Triton's interpreter runs one.
         self._tensor_cores = dtype != torch.float32
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             self.programs = 2 * properties.multi_processor_count
             self._tensor_cores &= properties.major >= 8  # Triton uses no older ones.
-        self._tilings: dict[tuple[int, bool, bool], tuple[int, int]] = {}  # By attention's variant.
+        self._tilings: dict[tuple[AttentionConfig, int, bool], tuple[int, int]] = {}  # By variant.
+
+    def mixture(
+        self, config: ExpertsConfig, stacks: tuple[Stack, Stack], scales: Tensor
+    ) -> Mixture:
+        gate_up, down = (DenseStack(x, config.total, self.device, self.dtype) for x in stacks)
+        return TritonMixture(
+            config, gate_up, down, scales, self.activate_and_mul, self._tensor_cores
+        )
 
     def prepare_attention(self, plan: StepPlan) -> Tiles:
-        lanes = self.tile_lanes(plan.is_decoding)
-        height = lanes // self._group_size
-        chunks = zip(pairwise(plan.row_starts.tolist()), plan.page_starts.tolist(), strict=False)
-        tiles = []
-        for (first, end), page in chunks:
-            # The last rows see the most, and so go first.
-            for row in reversed(range(first, end, height)):
-                tiles += [row, min(height, end - row), page]
-        parts = np.array(tiles), plan.rows[OFFSET], plan.rows[WINDOW_START], plan.page_table
+        heights = [1] if plan.is_decoding else list(set(map(_height, self.config.attention_kinds)))
+        parts = [plan.rows[OFFSET], plan.rows[WINDOW_START], plan.page_table]
+        parts += [_tiles(plan, height) for height in heights]
         packed = upload(np.concatenate(parts), np.int64, self.device)
-        return Tiles(lanes, *packed.split([len(part) for part in parts]))
+        offsets, window_starts, table, *tiles = packed.split([len(part) for part in parts])
+        return Tiles(dict(zip(heights, tiles, strict=True)), offsets, window_starts, table)
 
-    def tile_lanes(self, decoding: bool) -> int:
-        return int(max(16 if decoding else 64, triton.next_power_of_2(self._group_size)))
-
-    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor | None
+    ) -> Tensor:
         rows, width = residual.shape
         out = torch.empty_like(residual, dtype=self.dtype)
         rowwise.add_and_norm[(rows,)](
             residual,
             out if update is None else update,
-            weight,
+            residual if weight is None else weight,
             out,
             self.config.norm_eps,
             WIDTH=width,
             ADD=update is not None,
+            NORM=weight is not None,
             BLOCK=triton.next_power_of_2(width),
             num_warps=8,
         )
         return out
 
+    def norm_in_place(self, x: Tensor, weight: Tensor, first: int) -> None:
+        rowwise.norm_in_place[(len(x),)](
+            x,
+            weight,
+            self.config.norm_eps,
+            STRIDE=x.stride(0),
+            FIRST=first,
+            WIDTH=len(weight),
+            BLOCK=triton.next_power_of_2(len(weight)),
+            num_warps=8,
+        )
+
     def apply_rope_and_store(
-        self, qkv: Tensor, norms: Tensor | None, cos: Tensor, sin: Tensor, slots: Tensor, kv: Tensor
+        self,
+        qkv: Tensor,
+        norms: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        slots: Tensor,
+        kv: Tensor,
+        config: AttentionConfig,
     ) -> Tensor:
-        config = self.config
         block_h = 8
         queries = qkv.new_empty(len(qkv), config.heads, config.head_dim)
-        grid = len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, block_h)
-        rowwise.apply_rope_and_store[grid](
+        results = config.count_heads("q" if config.projections == "q" else "qkv")
+        rowwise.apply_rope_and_store[len(qkv), triton.cdiv(results, block_h)](
             qkv,
             cos if norms is None else norms,
             cos,
@@ -101,63 +121,79 @@ class TritonKernels(Kernels):
             slots,
             queries,
             kv,
-            config.norm_eps,
+            self.config.norm_eps,
             HEADS=config.heads,
             KV_HEADS=config.kv_heads,
+            GIVEN=config.count_heads(config.projections),
+            RESULTS=results,
+            NORMED=0 if norms is None else len(norms),
             DIM=config.head_dim,
-            NORM=norms is not None,
+            ROTATING=cos.shape[1],
             BLOCK_H=block_h,
-            BLOCK_D=self._block_d,
+            BLOCK_D=_block_d(config),
         )
         return queries
 
-    def attend(self, queries: Tensor, kv: Tensor, prepared: Tiles, windowed: bool) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        prepared: Tiles,
+        config: AttentionConfig,
+        sinks: Tensor | None,
+    ) -> Tensor:
         rows, heads, dim = queries.shape
-        config = self.config
         out = torch.empty_like(queries)
-        tiles = len(prepared.tiles) // 3
+        height = _height(config) if _height(config) in prepared.by_height else 1
+        lanes = max(16, triton.next_power_of_2(height * config.group_size))
+        tiles = len(prepared.by_height[height]) // 3
         # From the batch's size alone, since a graph's grid can't follow its contexts.
         splits = max(1, min(MAX_SPLITS, self.programs // (tiles * config.kv_heads)))
         partials = (
             out.new_empty(rows * heads, splits, dim + 2, dtype=torch.float32) if splits > 1 else out
         )
+        for_both = {"DIM": dim, "SINKS": sinks is not None, "BLOCK_D": _block_d(config)}
+        sinks = out if sinks is None else sinks
 
         def launch(keys: int, warps: int) -> Any:
             return attention.attend[tiles, config.kv_heads, splits](
                 queries,
                 kv,
+                sinks,
                 partials,
+                prepared.by_height[height],
                 *prepared[1:],
-                config.head_dim**-0.5,
+                float(config.scale),
                 KV_HEADS=config.kv_heads,
-                GROUP_SIZE=self._group_size,
-                DIM=config.head_dim,
+                GROUP_SIZE=config.group_size,
                 PAGE=PAGE_SIZE,
-                WINDOWED=windowed,
+                SOFTCAP=float(config.softcap),
+                WINDOWED=config.windowed,
                 SPLIT=splits > 1,
-                BLOCK_M=prepared.tile_lanes,
+                BLOCK_M=lanes,
                 BLOCK_N=keys,
-                BLOCK_D=self._block_d,
                 num_warps=warps,
                 num_stages=2,
+                **for_both,
             )
 
-        if tiling := self._tilings.get(variant := (prepared.tile_lanes, windowed, splits > 1)):
+        if tiling := self._tilings.get(variant := (config, lanes, splits > 1)):
             launch(*tiling)
         else:
-            self._tilings[variant] = self._launch_largest_that_fits(launch, prepared.tile_lanes)
+            self._tilings[variant] = self._launch_largest_that_fits(launch, lanes, _block_d(config))
         if splits > 1:
-            blocks = {"BLOCK_S": MAX_SPLITS, "BLOCK_D": self._block_d}
-            attention.merge[(rows * heads,)](partials, out, splits, DIM=dim, **blocks)
+            attention.merge[(rows * heads,)](
+                partials, sinks, out, splits, HEADS=heads, BLOCK_S=MAX_SPLITS, **for_both
+            )
         return out.flatten(1)
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+    def activate_and_mul(self, gate_up: Tensor) -> Tensor:
         rows = len(gate_up)
         width = gate_up.shape[1] // 2
         block = 1024
         out = gate_up.new_empty(rows, width)
-        rowwise.silu_and_mul[rows, triton.cdiv(width, block)](
-            gate_up, out, WIDTH=width, BLOCK=block
+        rowwise.activate_and_mul[rows, triton.cdiv(width, block)](
+            gate_up, out, *self.config.activation, WIDTH=width, BLOCK=block
         )
         return out
 
@@ -171,17 +207,20 @@ class TritonKernels(Kernels):
         settings = upload(samplers.view(np.int64), np.int64, self.device)
         return sampler.sample(logits.contiguous(), settings, vocab_size)
 
-    def attention_shapes(self) -> list[tuple[int, int]]:
+    def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         """Decoding and reading input, each with its context split and whole."""
-        tiles = self.programs // (2 * self.config.kv_heads) + 1  # The fewest that are not split.
-        height = self.tile_lanes(decoding=False) // self._group_size
-        return [(1, 1), (tiles, 1), (1, 2), (1, tiles * height + 1)]
+        tiles = self.programs // (2 * config.kv_heads) + 1  # The fewest that are not split.
+        return [(1, 1), (tiles, 1), (1, 2), (1, tiles * _height(config) + 1)]
+
+    def warm_up_rows(self) -> list[int]:
+        experts = self.config.experts
+        return [1, 2, -(-TALL_FROM * experts.total // experts.chosen)] if experts else [1, 2]
 
     def _launch_largest_that_fits(
-        self, launch: Callable[[int, int], Any], lanes: int
+        self, launch: Callable[[int, int], Any], lanes: int, block_d: int
     ) -> tuple[int, int]:
         # A tiling that is sure to spill is skipped, since it takes long to compile.
-        first = int(lanes * self._block_d > 64 * 128) if self._tensor_cores else 2
+        first = int(lanes * block_d > 64 * 128) if self._tensor_cores and block_d <= 256 else 2
         for tiling in TILINGS[first:-1]:
             with suppress(OutOfResources):
                 compiled = launch(*tiling)
@@ -189,3 +228,23 @@ class TritonKernels(Kernels):
                     return tiling
         launch(*TILINGS[-1])
         return TILINGS[-1]
+
+
+def _block_d(config: AttentionConfig) -> int:
+    return int(max(16, triton.next_power_of_2(config.head_dim)))
+
+
+def _height(config: AttentionConfig) -> int:
+    """The rows of a tile of input. A *lane* is one query head of a row, and needs registers."""
+    lanes = 64 if config.head_dim <= 256 else 16
+    return max(1, lanes // config.group_size)
+
+
+def _tiles(plan: StepPlan, height: int) -> Numbers:
+    chunks = zip(pairwise(plan.row_starts.tolist()), plan.page_starts.tolist(), strict=False)
+    tiles = []
+    for (first, end), page in chunks:
+        # The last rows see the most, and so go first.
+        for row in reversed(range(first, end, height)):
+            tiles += [row, min(height, end - row), page]
+    return np.array(tiles)

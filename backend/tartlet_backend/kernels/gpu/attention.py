@@ -13,6 +13,7 @@ import triton.language as tl
 def attend(
     queries,
     kv,
+    sinks,
     out,
     tiles,
     offsets,
@@ -23,6 +24,8 @@ def attend(
     GROUP_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SINKS: tl.constexpr,
     WINDOWED: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -70,6 +73,8 @@ def attend(
         if WINDOWED:
             allowed &= key_offset[None, :] >= oldest[:, None]
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        if SOFTCAP > 0:
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         scores = tl.where(allowed, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
@@ -87,11 +92,23 @@ def attend(
         tl.store(partial + DIM, peak, real)
         tl.store(partial + DIM + 1, total, real)
     else:
+        if SINKS:
+            total += tl.exp(tl.load(sinks + head % (KV_HEADS * GROUP_SIZE)) - peak)
         tl.store(out + head[:, None] * DIM + dim, mixed / tl.maximum(total, 1e-30)[:, None], inside)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge(partials, out, splits, DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr):
+def merge(
+    partials,
+    sinks,
+    out,
+    splits,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SINKS: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
     """One program for each row and head. A partial holds the sums, the peak and their total."""
     head = tl.program_id(0)
     split = tl.arange(0, BLOCK_S)
@@ -101,6 +118,8 @@ def merge(partials, out, splits, DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK
     peaks = tl.load(partial + DIM, real, -1e30)
     fades = tl.exp(peaks - tl.max(peaks))
     total = tl.sum(tl.load(partial + DIM + 1, real, 0.0) * fades)
+    if SINKS:
+        total += tl.exp(tl.load(sinks + head % HEADS) - tl.max(peaks))
     mixed = tl.load(partial[:, None] + dim[None, :], real[:, None] & (dim < DIM)[None, :], 0.0)
     result = tl.sum(mixed * fades[:, None], 0) / tl.maximum(total, 1e-30)
     tl.store(out + head * DIM + dim, result, dim < DIM)

@@ -6,7 +6,15 @@ import triton.language as tl
 
 @triton.jit
 def add_and_norm(
-    residual, update, weight, out, eps, WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr
+    residual,
+    update,
+    weight,
+    out,
+    eps,
+    WIDTH: tl.constexpr,
+    ADD: tl.constexpr,
+    NORM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -15,18 +23,51 @@ def add_and_norm(
     if ADD:
         x += tl.load(update + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
-    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    tl.store(out + at, x * scale * tl.load(weight + columns, inside), inside)
+    if NORM:
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside)
+    tl.store(out + at, x, inside)
 
 
 @triton.jit
-def silu_and_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def norm_in_place(
+    rows,
+    weight,
+    eps,
+    STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = rows + tl.program_id(0).to(tl.int64) * STRIDE + FIRST + columns
+    x = tl.load(at, inside, 0.0).to(tl.float32)
+    tl.store(
+        at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside), inside
+    )
+
+
+@triton.jit
+def activate_and_mul(
+    gate_up,
+    out,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     x = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, x * tl.sigmoid(x) * up, inside)
+    if LIMIT > 0:  # Unlike a minimum, this keeps NaN.
+        x = tl.where(x > LIMIT, LIMIT, x)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    share = tl.sigmoid(x * (SLOPE + CUBIC * x * x))
+    tl.store(out + row * WIDTH + columns, x * share * (up + OFFSET), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -41,30 +82,36 @@ def apply_rope_and_store(
     eps,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    GIVEN: tl.constexpr,
+    RESULTS: tl.constexpr,
+    NORMED: tl.constexpr,
     DIM: tl.constexpr,
-    NORM: tl.constexpr,
+    ROTATING: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """One program for each row and block of heads: query heads, then key heads, then values."""
+    """One program for each row and block of heads: query heads, then key heads, then values.
+
+    If fewer heads are given than result, the values come from the keys.
+    """
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     dim = tl.arange(0, BLOCK_D)[None, :]
-    partner = (dim + DIM // 2) % DIM
-    inside = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)
-    rotates = inside & (head < HEADS + KV_HEADS)
+    partner = (dim + ROTATING // 2) % ROTATING
+    inside = (head < RESULTS) & (dim < DIM)
+    rotates = inside & (head < HEADS + KV_HEADS) & (dim < ROTATING)
 
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
-    given = tl.load(source + dim, inside, 0.0).to(tl.float32)
-    x = given
+    source = qkv + (row * GIVEN + tl.where(head < GIVEN, head, head - KV_HEADS)) * DIM
+    x = tl.load(source + dim, inside, 0.0).to(tl.float32)
     swapped = tl.load(source + partner, rotates, 0.0).to(tl.float32)
-    if NORM:
-        scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
-        x = x * scale * tl.load(norms + head * DIM + dim, rotates, 0.0)
-        swapped = swapped * scale * tl.load(norms + head * DIM + partner, rotates, 0.0)
-    rotated = x * tl.load(cos + row * DIM + dim, dim < DIM, 0.0)
-    rotated += swapped * tl.load(sin + row * DIM + dim, dim < DIM, 0.0)
-    result = tl.where(rotates, rotated, given)
+    if NORMED > 0:
+        normed = inside & (head < NORMED)
+        scale = tl.where(head < NORMED, tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None], 1.0)
+        x = x * scale * tl.load(norms + head * DIM + dim, normed, 1.0)
+        swapped = swapped * scale * tl.load(norms + head * DIM + partner, normed, 1.0)
+    rotated = x * tl.load(cos + row * ROTATING + dim, dim < ROTATING, 0.0)
+    rotated += swapped * tl.load(sin + row * ROTATING + dim, dim < ROTATING, 0.0)
+    result = tl.where(rotates, rotated, x)
 
     tl.store(queries + (row * HEADS + head) * DIM + dim, result, inside & (head < HEADS))
     slot = tl.load(slots + row).to(tl.int64)

@@ -1,0 +1,26 @@
+"""Granite 3 with experts (IBM, 2024)."""
+
+from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.settings import ATTENTION, Raw, biases, read_experts
+from tartlet_backend.layers.block import Block
+from tartlet_backend.layers.experts import Experts, stacked
+from tartlet_backend.layers.scope import Scope
+from tartlet_backend.models import granite
+
+DEFAULTS = granite.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def read_config(raw: Raw) -> ModelConfig:
+    sizes = raw["num_local_experts"], raw["num_experts_per_tok"], raw["intermediate_size"]
+    biased = biases(raw, attention_bias=ATTENTION)
+    return granite.with_factors(raw, biased, experts=read_experts(*sizes))
+
+
+def block(scope: Scope, config: ModelConfig, number: int) -> Block:
+    mlp = scope / "block_sparse_moe"
+    if "router.weight" in mlp:  # With the names that transformers has in memory.
+        experts = Experts(mlp / "router", stacked(mlp / "experts", config), config)
+    else:
+        stacks = stacked(mlp, config, "input_linear.weight", "output_linear.weight")
+        experts = Experts(mlp / "router" / "layer", stacks, config)
+    return granite.block(scope, config, number, experts)
