@@ -9,11 +9,13 @@ import torch
 
 import inner
 import reference
+import tiny
 from devices import KERNELS, start
 from hooking import OPERATIONS, give_hooks, random_data, random_graph, recorded, set_hooks
 from stack import FUZZ
 from tartlet_backend.graph.hooks import Hook as Finished
 from tartlet_backend.graph.types import Cost, Record
+from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_sdk import Array, Hook, xp
 
 PROMPT = list(range(20, 38))
@@ -25,6 +27,49 @@ def hooked(driver, tokens, *hooks, **options):
     set_hooks(driver, sequence := driver.create(**options), hooks, **options)
     driver.append(sequence, tokens)
     return sequence
+
+
+def test_fused_hooks_of_many_layers_run_within_the_recording(tmp_path, monkeypatch):
+    """Only at a real width is a residual hook fused. One hook at layer 2 needs Python."""
+    path = tiny.make_model(tmp_path, hidden_size=520, num_hidden_layers=4)
+    direction = torch.linspace(-1, 1, 520) / 13
+
+    def ablate(at, name, share):
+        along = at.hidden @ Array(direction.tolist())
+        at.record(**{name: along})
+        return at.hidden - share * along * Array(direction.tolist())
+
+    def hooks(share):
+        return [Hook.residual(k, ablate, name=f"along {k}", share=share) for k in range(4)]
+
+    driver = start(path, "recorded")
+    plain = driver.create(PROMPT[:4])
+    both = [hooked(driver, PROMPT[:5], *hooks(share)) for share in (1.0, 0.5)]
+    other = hooked(driver, PROMPT[:3], Hook.residual(2, lambda at: xp.tanh(at.hidden)), *hooks(0.0))
+    requests = [driver.generate(each, 4, KNOWN) for each in (plain, *both, other)]
+    driver.step()
+    runs = []
+    usual = NumbaKernels.run
+    monkeypatch.setattr(
+        NumbaKernels, "run", lambda *given: runs.append(len(given[1])) or usual(*given)
+    )
+    driver.step()
+    assert sum(count > 1 for count in runs) == 2, "before and after the one pause"
+    first, whole, half, last = driver.finish(*requests)
+
+    assert first.tokens == reference.greedy(path, PROMPT[:4], 4)
+    with inner.changing(path, {2: torch.tanh}):
+        assert last.tokens == inner.greedy(path, PROMPT[:3], 4)
+    for result, share in (whole, 1.0), (half, 0.5):
+        seen = []
+
+        def change(x, share=share, seen=seen):
+            seen.append(x @ direction)
+            return x - share * seen[-1][:, None] * direction
+
+        with inner.changing(path, dict.fromkeys(range(4), change)):
+            assert result.tokens == inner.greedy(path, PROMPT[:5], 4)
+        np.testing.assert_allclose(recorded(result, "along 3")[:, 0], seen[-1][4:], 1e-3, 1e-3)
 
 
 def shift(at, by):

@@ -55,7 +55,7 @@ class Group:
         self.members = members
         self.chain = members[0].chain
         self.earlier = earlier
-        self._programs = programs
+        self.programs = programs
         self._data = data
         self._shared = shared
         self._operations = shared.operations
@@ -77,7 +77,7 @@ class Group:
 
     def run_hook(self, number: int) -> None:
         """Up to its draw."""
-        program = self._programs[number]
+        program = self.programs[number]
         self._number = number
         self._input = self.current
         values = program.start(self, self._data[number])
@@ -90,7 +90,7 @@ class Group:
         self.drawn = tokens, logprobs
         for number, values in self._paused:
             self._number = number
-            run(self._programs[number].after_draw, values)
+            run(self.programs[number].after_draw, values)
         self._paused.clear()
 
     def carry(self, newest: Callable[[Record], tuple[Any, NDArray[np.bool_]]]) -> Carried:

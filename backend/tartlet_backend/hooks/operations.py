@@ -95,8 +95,17 @@ class Operations:
         return x.copy()
 
     def fill_rows(self, x: Any, rows: Any, number: int) -> None:
-        """The one change in place. `rows` is a slice or an array."""
+        """In place. `rows` is a slice or an array."""
         x[rows] = number
+
+    def read_output(self, residual: Any, update: Any, rows: Any) -> Any:
+        """A copy of some rows of a layer's output, which is the sum of the two."""
+        return self.copy(residual[rows]) if update is None else residual[rows] + update[rows]
+
+    def write_output(self, residual: Any, update: Any, rows: Any, new: Any) -> None:
+        residual[rows] = new
+        if update is not None:
+            self.fill_rows(update, rows, 0)
 
     def arange(self, count: int) -> Any:
         return np.arange(count)[None]

@@ -11,6 +11,7 @@ from tartlet_backend.hooks.lowering import Lowered
 from tartlet_backend.hooks.operations import Fused, Operations
 
 AT = -1  # Among a run's values, the last is its `at`.
+_PASSING_ON = {"stream", "embedding", "layer", "result", "record"}  # They read no array's numbers.
 
 
 class Call(NamedTuple):
@@ -37,10 +38,11 @@ class Program:
                 phases.append([])
             else:
                 phases[-1].append(number)
-        self.before_draw, self.after_draw = (
-            [_call(lowered, each, operations) for each in operations.fuse(lowered, numbers)]
-            for numbers in [*phases, []][:2]
-        )
+        before, after = (operations.fuse(lowered, numbers) for numbers in [*phases, []][:2])
+        self.before_draw = [_call(lowered, each, operations) for each in before]
+        self.after_draw = [_call(lowered, each, operations) for each in after]
+        unfused = (lowered.nodes[each].operation for each in before if not isinstance(each, Fused))
+        self.is_all_fused = _PASSING_ON.issuperset(unfused)
         calls = self.before_draw + self.after_draw
         last_calls = {number: call for call in calls for number in call.inputs if number != AT}
         for number, call in last_calls.items():

@@ -49,6 +49,13 @@ class StepHooks:
             embeddings[rows] = self._operations.xp.where(when[:, None], vectors, embeddings[rows])
         self._feeds.clear()
 
+    def is_all_fused(self, layer: int) -> bool:
+        """Whether nothing but fused calls looks at any numbers after this layer."""
+        return layer != EMBEDDING and all(
+            isinstance(group.rows, slice) and all(group.programs[n].is_all_fused for n in numbers)
+            for group, numbers in self._work[layer].items()
+        )
+
     @quietly
     def after_layer(self, layer: int, residual: Any, update: Any) -> None:
         """The layer's output is their sum. There may be no update."""
@@ -61,17 +68,11 @@ class StepHooks:
             self.feed(residual)
         # A row's residual hooks come first, since its logits hooks read what they leave.
         for group, numbers in self._work[layer].items():
-            rows = group.rows
-            output = (
-                operations.copy(residual[rows]) if update is None else residual[rows] + update[rows]
-            )
-            group.current = output
+            group.current = output = operations.read_output(residual, update, group.rows)
             for number in numbers:
                 group.run_hook(number)
             if group.current is not output:
-                residual[rows] = group.current
-                if update is not None:
-                    operations.fill_rows(update, rows, 0)
+                operations.write_output(residual, update, group.rows, group.current)
             if layer in group.chain.layers:
                 group.layers[layer] = group.current
 

@@ -5,6 +5,7 @@ stays in that core's cache. A tree of elementwise operations is one pass.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from tartlet_backend.hooks.operations import Fused
 from tartlet_backend.kernels.cpu import vectors
 
 SHARED_WORK = 1 << 16  # Elements from which a second thread helps.
+# It takes the most threads that would help, the arguments of `vectors.run`, and the arrays in use.
+Launch = Callable[[int, tuple[Any, ...], object], None]
 
 
-def fuse(graph: Lowered, numbers: list[int], threads: int) -> list[int | Fused]:
+def fuse(graph: Lowered, numbers: list[int], launch: Launch) -> list[int | Fused]:
     """In rounds: what NumPy can do by then, and then the segments that can follow it."""
     leading = {number: _leading_shape(graph, number) for number in numbers}
     stages: dict[int, int] = {}  # Even for NumPy.
@@ -46,7 +49,7 @@ def fuse(graph: Lowered, numbers: list[int], threads: int) -> list[int | Fused]:
         if shape is None or max(_width(graph, number) for number in own_numbers) < LONG:
             work += own_numbers
         else:
-            segment = Segment(graph, own_numbers, users, shape, threads)
+            segment = Segment(graph, own_numbers, users, shape, launch)
             work += [Fused(segment, segment.inputs, segment.outputs)] if segment.outputs else []
     return work
 
@@ -60,11 +63,11 @@ class Segment:
         numbers: list[int],
         users: dict[int, set[int]],
         leading: Shape,
-        threads: int,
+        launch: Launch,
     ) -> None:
         nodes = graph.nodes
         own = set(numbers)
-        self._threads = threads
+        self._launch = launch
         self._vectors = leading[0] if leading else 1
         self._work = self._vectors * sum(_width(graph, number) for number in numbers)
         self.inputs = tuple(sorted({n for each in numbers for n in nodes[each].inputs} - own))
@@ -124,9 +127,9 @@ class Segment:
         outputs = [np.empty((rows, *shape), dtype) for dtype, shape in self._results]
         table += [(x.ctypes.data, x.strides[0], x.strides[0] // self._vectors) for x in outputs]
         self._values[: len(table), : vectors.WIDTH] = table
-        threads = min(self._threads, rows * self._vectors, 1 + rows * self._work // SHARED_WORK)
+        threads = min(rows * self._vectors, 1 + rows * self._work // SHARED_WORK)
         tables = self._values, self._passes, self._operands, self._instructions
-        vectors.run(threads, *tables, self._sizes, rows, self._vectors)
+        self._launch(threads, (*tables, self._sizes, rows, self._vectors), (inputs, kept, outputs))
         return outputs
 
     def _place_in_scratch(self, first: int) -> int:

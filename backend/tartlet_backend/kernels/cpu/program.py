@@ -9,7 +9,15 @@ from pathlib import Path
 import numpy as np
 from numba import carray, njit
 
-from tartlet_backend.kernels.cpu import attention, experts, products, rowwise, sampler, variants
+from tartlet_backend.kernels.cpu import (
+    attention,
+    experts,
+    products,
+    rowwise,
+    sampler,
+    variants,
+    vectors,
+)
 from tartlet_backend.kernels.cpu.simd import WIDE, inner, pointer
 from tartlet_backend.kernels.cpu.threads import barrier, on_threads
 from tartlet_backend.plan.readouts import SAMPLER_FIELDS
@@ -17,10 +25,10 @@ from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.sampling.arrays import RESULT_FIELDS
 
 NORM, NORM_IN_PLACE, SCALE, PRODUCT, ROPE, ATTEND, ACTIVATE = range(7)
-ROUTE, EXPERTS, COMBINE, LORA, STEER, SAMPLE = range(7, 13)
+ROUTE, EXPERTS, COMBINE, LORA, STEER, MOVE_OUTPUT, PASSES, SAMPLE = range(7, 15)
 FIELDS = 15
 _ENDLESS = 1 << 32
-_NOT_COMPILED_IN = ("vectors", "fusion", "hook_operations", "recording", "cache", "panels")
+_NOT_COMPILED_IN = ("fusion", "hook_operations", "recording", "cache", "panels")
 
 
 @inner
@@ -141,13 +149,36 @@ def _run(thread, threads, program, counters, rows, eps, spans, windows, like_x, 
             target = _view(out, rows, stride, floats)
             variants.expand(thread, threads, low, row_slots, slot_ranks, ups, starts, target)
         elif code == STEER:
-            residual, slots, vectors, width = given[:4]
+            residual, slots, steering, width = given[:4]
             variants.steer(
                 thread,
                 threads,
                 _view(residual, rows, width, floats),
                 _view(slots, 1, rows, counters)[0],
-                _view(vectors, _ENDLESS, width, floats),
+                _view(steering, _ENDLESS, width, floats),
+            )
+        elif code == MOVE_OUTPUT:
+            residual, update, own, count, width, stride, writes = given[:7]
+            rowwise.move_output(
+                thread,
+                threads,
+                _view(residual, count, width, floats),
+                _view(update, count, stride, floats),
+                _view(own, count, width, floats),
+                writes,
+            )
+        elif code == PASSES:
+            values, passes, operands, instructions, value_count, pass_count = given[:6]
+            vectors.run_passes(
+                thread,
+                threads,
+                _view(values, value_count, vectors.VALUE_FIELDS, counters),
+                _view(passes, pass_count, vectors.PASS_FIELDS, counters),
+                _view(operands, 1, _ENDLESS, counters)[0],
+                _view(instructions, _ENDLESS, 4, counters),
+                (given[6], given[7], given[8], given[9]),
+                given[10],
+                given[11],
             )
         else:
             logits, samplers, tokens, results, stride, width, vocab_size = given[:7]
@@ -170,7 +201,13 @@ def _compile():
     paths = sorted(Path(__file__).parent.glob("*.py"))
     sources = [path.read_bytes() for path in paths if path.stem not in _NOT_COMPILED_IN]
     # Numba renews its cache when this file or a closure changes, but not for an imported module.
-    version = hashlib.sha256(b"".join(sources)).hexdigest(), PAGE_SIZE, WIDE, sampler.GROUP
+    version = (
+        hashlib.sha256(b"".join(sources)).hexdigest(),
+        PAGE_SIZE,
+        WIDE,
+        sampler.GROUP,
+        vectors.CONSTANTS,
+    )
 
     @njit(cache=True, nogil=True)
     def run(threads, instructions, rows, eps, spans, windows, like_x, like_kv):

@@ -2,7 +2,7 @@
 
 A recording is a list of *segments*. A run of compiled operations is one segment, which needs no
 Python between them. An operation that calls torch is a segment by itself, and is called again.
-A *pause* divides a segment only in a step that has work there.
+A *pause* divides a segment only in a step that has hooks there, and only if those need Python.
 """
 
 from collections import defaultdict
@@ -10,16 +10,20 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.cpu import Instruction, NumbaKernels, assemble
+from tartlet_backend.kernels.cpu.program import FIELDS
 from tartlet_backend.kernels.cpu.spans import Spans
 from tartlet_backend.kernels.operation import Recorded
+from tartlet_backend.plan import Numbers
 
 EXAMPLE_ROWS = 2  # With one, a tensor's stride between rows would be arbitrary.
+MOST_DEFERRED_ROWS = 64  # With more, pauses don't show, and all layers' arrays would add up.
 # All that a compiled operation may ask of torch. None of it computes anything.
 _HARMLESS = {"__get__", "__len__", "stride", "narrow", "empty"}
 Segment = Callable[[int, Spans, StepHooks | None], None]
@@ -55,14 +59,30 @@ class _Compiled:
         self._table = assemble(self.instructions)
 
     def __call__(self, rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
+        waiting: list[Numbers] = []  # Parts of a table that has not run yet.
+        arrays = []
         done = 0
         for end, layer, residual, update in self._pauses if hooks else ():
-            if hooks and layer in hooks.layers:
-                self._kernels.run(self._table[done:end], rows, prepared)
-                hooks.after_layer(layer, residual[:rows], None if update is None else update[:rows])
-                done = end
-        if done < len(self._table):
-            self._kernels.run(self._table[done:], rows, prepared)
+            if not (hooks and layer in hooks.layers):
+                continue
+            waiting.append(self._table[done:end])
+            done = end
+            output = residual[:rows], None if update is None else update[:rows]
+            if rows <= MOST_DEFERRED_ROWS and hooks.is_all_fused(layer):
+                with self._kernels.hook_operations().deferring() as deferred:
+                    hooks.after_layer(layer, *output)
+                waiting.append(np.array([_padded(each) for each in deferred.instructions]))
+                arrays.append(deferred.arrays)
+            else:
+                self._kernels.run(np.concatenate(waiting), rows, prepared)
+                waiting.clear()
+                hooks.after_layer(layer, *output)
+        rest = self._table[done:]
+        self._kernels.run(np.concatenate([*waiting, rest]) if waiting else rest, rows, prepared)
+
+
+def _padded(instruction: tuple[int, ...]) -> tuple[int, ...]:
+    return instruction + (0,) * (FIELDS - len(instruction))
 
 
 class _Watcher(TorchFunctionMode):

@@ -51,6 +51,22 @@ def scale(thread, threads, rows, width, factor):
 
 
 @inner
+def move_output(thread, threads, residual, update, own, writes):
+    """Copies a layer's output, which is the sum of the first two, to a hook's array or back."""
+    for row in thread_range(len(own), thread, threads):
+        x = residual[row]
+        added = update[row]
+        y = own[row]
+        if writes:
+            for i in range(len(y)):
+                x[i] = y[i]
+                added[i] = 0
+        else:
+            for i in range(len(y)):
+                y[i] = x[i] + added[i]
+
+
+@inner
 def activate_and_mul(thread, threads, gate_up, out, activation):
     width = out.shape[1]
     slope, cubic, offset = f32(activation[0]), f32(activation[1]), f32(activation[2])

@@ -32,6 +32,8 @@ WHERE, NEGATIVE, ABS, SQRT, EXP, SIGMOID, ISFINITE, INVERT, LOG = range(15, 24)
 # A value has an address, or an offset in the thread's scratch, and strides in bytes between the
 # step's rows and between a row's vectors. With a width of 1 it is one number, which broadcasts.
 ADDRESS, ROW_STRIDE, VECTOR_STRIDE, WIDTH, IS_BOOL = range(VALUE_FIELDS := 5)
+PASS_FIELDS = 7
+CONSTANTS = LOWEST_LOGPROB, QUANTILE_SLACK  # What is compiled in from other packages.
 BLOCK = 512
 _BINS = 1 << 11
 # Users' arithmetic keeps its order.
@@ -324,7 +326,7 @@ def _hash(a, b, out):
 
 
 @exact
-def _run(thread, threads, values, passes, operands, instructions, sizes, rows, vectors):
+def run_passes(thread, threads, values, passes, operands, instructions, sizes, rows, vectors):
     """`sizes` are: how many values are given, the bytes of the scratch in which the others lie, the
     most registers of a pass, and the width of the widest quantile.
 
@@ -379,13 +381,13 @@ def _compile():
     here = Path(__file__)
     sources = [here.with_name(name).read_bytes() for name in ("simd.py", "threads.py")]
     # Numba renews its cache when this file or a closure changes, but not for an imported module.
-    version = hashlib.sha256(b"".join(sources)).hexdigest(), LOWEST_LOGPROB, QUANTILE_SLACK
+    version = hashlib.sha256(b"".join(sources)).hexdigest(), CONSTANTS
 
     @njit(cache=True, nogil=True)
     def run(threads, values, passes, operands, instructions, sizes, rows, vectors):
         if len(version):
             tables = values, passes, operands, instructions, sizes, rows, vectors
-            on_threads(_run, threads, tables)
+            on_threads(run_passes, threads, tables)
 
     return run
 
