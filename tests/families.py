@@ -44,6 +44,8 @@ NATIVE = {
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_text, experts": GEMMA4
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gemma4_unified_text": WINDOWS
+    | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}
     | {"sliding_window": 9},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from test_configs import loaded
+from test_configs import edit_weights, loaded
 from test_models import assert_matches, random_tokens
 
 import families
@@ -116,7 +116,7 @@ def test_forks_swapping_and_snapshots(name, tmp_path):
         assert_close(after(driver, sequence, 29), expected)
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", ALL)
 def test_hiding_and_renumbering(name):
     """The kept tokens saw the others, and after a shift of all positions the next can't tell."""
     path = families.model(name)
@@ -125,7 +125,8 @@ def test_hiding_and_renumbering(name):
     driver.finish(driver.forward(hidden))
     driver.send(hide={"sequence": hidden, "start": 0, "stop": 13})
     compacted = driver.fork(hidden, 20)
-    order = {"keep": range(13, 20), "state": {"tokens": TOKENS[13:20], "positions": range(7)}}
+    positions = range(7) if name in NATIVE else range(13, 20)  # The long tail can't renumber.
+    order = {"keep": range(13, 20), "state": {"tokens": TOKENS[13:20], "positions": positions}}
     driver.finish(driver.forward(compacted, compact=order))
     expected = reference.after_hiding(path, TOKENS[:21], 13)
     for sequence, index in (hidden, 20), (compacted, 7):
@@ -158,14 +159,17 @@ def test_hooks_and_steering_act_on_a_layers_output(name):
     last = model.config.num_hidden_layers - 1
 
     def lens(at):
-        at.record(lens=at.unembed(at.layer(last)), row=at.embed(at.token))
+        at.record(lens=at.unembed(at.layer(last)))
+
+    def halve(at):
+        at.record(row=at.embed(7))
+        return at.hidden / 2 + Array(vector.flip(0).tolist())
 
     driver = start(path, "recorded")
     sequence = driver.create()
     steering = {"steering": {0: vector.numpy().tobytes()}}
     driver.send(configure={"sequence": sequence, "variant": steering})
-    halve = Hook.residual(0, lambda at: at.hidden / 2 + Array(vector.flip(0).tolist()))
-    set_hooks(driver, sequence, [halve, Hook.logits(lens)])
+    set_hooks(driver, sequence, [Hook.residual(0, halve), Hook.logits(lens)])
     driver.append(sequence, TOKENS)
     result = after(driver, sequence, 29)
     with inner.changing(path, {0: lambda x: (x + vector) / 2 + vector.flip(0)}):
@@ -173,7 +177,7 @@ def test_hooks_and_steering_act_on_a_layers_output(name):
     assert_close(result, expected)
     lens_logits = torch.from_numpy(recorded(result, "lens")[0])
     np.testing.assert_allclose(lens_logits.log_softmax(-1), expected, atol=1e-3)
-    row = torch.no_grad()(model.get_input_embeddings())(torch.tensor(TOKENS[-1:]))[0]
+    row = torch.no_grad()(model.get_input_embeddings())(torch.tensor([7]))[0]
     scale = getattr(model.config, "embedding_multiplier", 1)
     np.testing.assert_allclose(recorded(result, "row")[0], row * scale, rtol=1e-5)
 
@@ -213,21 +217,46 @@ def test_experts_that_are_saved_as_transformers_holds_them(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "text", "prefix"),
+    ("family", "text"),
     [
-        ("gemma3", "gemma3_text", "language_model.model."),
-        ("gemma4", "gemma4_text", "model.language_model."),
-        ("mistral3", "mistral", None),
-        ("idefics3", "llama", "model.text_model."),
-        ("smolvlm", "llama", None),
+        ("gemma3", "gemma3_text"),
+        ("gemma4", "gemma4_text"),
+        ("gemma4_unified", "gemma4_unified_text"),
+        ("mistral3", "mistral"),
+        ("idefics3", "llama"),
+        ("smolvlm", "llama"),
     ],
 )
-def test_the_text_model_beside_a_vision_tower(family, text, prefix, tmp_path):
+def test_the_text_model_beside_a_vision_tower(family, text, tmp_path):
     tiny.make_model(tmp_path, text, tower=family, pad_token_id=0, **NATIVE.get(text, {}))
     assert_matches(start(tmp_path), tmp_path)
     checkpoint = loaded(tmp_path)
     assert checkpoint.config.family == text and checkpoint.weights.unused() == []
     assert any("vision" in name for name in load_file(tmp_path / "model.safetensors"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_beside_a_vision_tower_acts_on_the_text_model_alone(tmp_path):
+    import peft  # It imports Triton, which must first have been told whether to interpret.
+
+    path = tiny.make_model(tmp_path / "m", "llama", tower="idefics3", pad_token_id=0)
+    for name, targets in ("images", ".*connector.*proj"), ("all", "all-linear"):
+        model = transformers.AutoModelForImageTextToText.from_pretrained(path)
+        settings = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=targets)
+        (adapted := peft.get_peft_model(model, settings)).save_pretrained(tmp_path / name)
+    driver = start(path, adapters={"a": tmp_path / "all"})
+    driver.send(configure={"sequence": (sequence := driver.create()), "variant": {"adapter": "a"}})
+    driver.append(sequence, TOKENS)
+    expected = adapted(torch.tensor([TOKENS])).logits[0, -1].log_softmax(-1)
+    assert_close(after(driver, sequence, 29), expected)
+    with pytest.raises(Misfit, match="only the parts for images"):
+        driver.engine.executor.decoder.load_adapter(tmp_path / "images")
+
+
+def test_keys_of_a_layer_that_shares_its_kv_are_passed_over_without_a_warning(tmp_path):
+    path = shutil.copytree(families.model("gemma4_text, small"), tmp_path / "m")
+    edit_weights(path, {"model.layers.2.self_attn.k_proj.weight": torch.ones(32, 64)})
+    assert loaded(path).weights.unused() == []
 
 
 def test_a_checkpoint_without_the_prefix_is_the_same_model(tmp_path):
@@ -252,7 +281,8 @@ def test_a_checkpoint_without_the_prefix_is_the_same_model(tmp_path):
 def test_what_a_config_leaves_out_is_as_transformers_fills_it_in(family, given):
     sizes = {"hidden_size": 256, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 31}
     given = given | sizes | {"num_attention_heads": 8, "num_key_value_heads": 8}
-    if "rope_scaling" in given and family in ("phi3", "gemma4_text"):
+    given["vocab_size_per_layer_input"] = 8
+    if "rope_scaling" in given and family.startswith(("phi3", "gemma4")):
         del given["rope_scaling"]  # transformers takes none that is linear.
     theirs = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(given)))
     in_full = json.loads(theirs.to_json_string(False))
@@ -281,6 +311,7 @@ def test_the_context_length_chooses_the_factors_of_longrope(caplog):
         ("gemma3_text", {"hidden_activation": "relu"}, "'relu'"),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "sliding_window"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4_text, small", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
         ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("mixtral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "one guest"),
         ("phi3", {"rope_parameters": families.LONGROPE | {"long_factor": [1]}}, "long_factor"),

@@ -38,7 +38,7 @@ def test_the_text_model_beside_a_vision_tower(tmp_path):
         ("roberta", PLAIN | {"is_decoder": True, "pad_token_id": 1}, "positions from 0"),
         ("bloom", PLAIN, "attention interface"),
         ("llama4_text", {"attention_chunk_size": 64, "num_local_experts": 2}, "chunked_attention"),
-        ("phi", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("llama4_text", {"layer_types": ["full_attention"] * 2}, "attn_temperature_tuning"),
     ],
 )
 def test_a_family_that_would_be_wrong_is_refused(family, settings, words, dtype, tmp_path):
@@ -56,7 +56,11 @@ def counts_its_own_positions(self, position_ids, **given):
 
 
 def follows_the_farthest_row(self, position_ids, **given):
-    return FORWARD(self, position_ids=position_ids // (1 + (position_ids.max() > 500)), **given)
+    """By less than the comparison with its own forward pass allows."""
+    out = FORWARD(self, position_ids=position_ids, **given)
+    if position_ids is not None and position_ids.max() > 500:
+        out.last_hidden_state *= 1.03 if self.dtype == torch.bfloat16 else 1.0005
+    return out
 
 
 def mixes_in_a_little_of_the_row_before(self, **given):
@@ -70,7 +74,7 @@ def mixes_in_a_little_of_the_row_before(self, **given):
     ("fault", "words"),
     [
         (counts_its_own_positions, "differ from those of its own forward pass"),
-        (follows_the_farthest_row, "own forward pass by|a row at a far position"),
+        (follows_the_farthest_row, "a row at a far position"),
         (mixes_in_a_little_of_the_row_before, "mix tokens outside attention"),
     ],
 )
@@ -82,6 +86,21 @@ def test_the_check_finds_what_only_the_numbers_show(fault, words, dtype, monkeyp
     monkeypatch.setattr(transformers.GPT2Model, "forward", forward)
     with pytest.raises(ModelError, match=words):
         start(path, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("phi", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+        ("modernbert-decoder", PLAIN | {"cls_token_id": 1, "sep_token_id": 2}),
+        ("gpt2", PLAIN | {"return_dict": False}),
+    ],
+)
+def test_what_is_right_within_the_context_is_served(family, settings, tmp_path):
+    tiny.make_model(tmp_path, family, **settings)
+    driver = start(tmp_path)
+    tiny.edit_json(tmp_path / "config.json", return_dict=True)  # For the reference.
+    assert_matches(driver, tmp_path)
 
 
 def test_a_window_too_long_to_run_past_is_read_from_the_mask(tmp_path):
@@ -102,6 +121,9 @@ def test_longrope_is_served_up_to_the_length_at_which_it_changes(tmp_path):
 def test_a_missing_tensor_is_refused_and_a_spare_one_listed(tmp_path):
     edit_weights(tiny.make_model(tmp_path, "gpt2", **PLAIN), {"spare": torch.ones(1)})
     assert loaded(tmp_path).weights.unused() == ["spare"]
+    tiny.edit_json(tmp_path / "config.json", n_positions=99)
+    with pytest.raises(ModelError, match=r"wpe.weight has shape \(1024, 64\).*\(99, 64\)"):
+        loaded(tmp_path)
     edit_weights(tmp_path, drop=["transformer.h.1.ln_1.bias"])
     with pytest.raises(ModelError, match=r"no tensor transformer\.h\.1\.ln_1\.bias"):
         loaded(tmp_path)

@@ -40,6 +40,22 @@ def test_what_the_long_tail_cannot_do_is_refused_with_the_reason(served, tmp_pat
     assert Guests(served, tmp_path)(main) == [14, 34]
 
 
+def test_a_snapshot_with_positions_past_a_shorter_context_is_refused(tmp_path):
+    async def save():
+        await (context := Context()).forward([5, 6], positions=[500, 501])
+        await context.save("far")
+
+    async def load():
+        with refused("invalid-argument", "no positions past its context length"):
+            await Context.load("far")
+
+    data = {"data_dir": str(tmp_path / "data"), "dtype": "float32"}
+    for main, length in (save, None), (load, 64):
+        with tartlet.local(families.model("gpt2"), context_length=length, **data) as client:
+            (folder := tmp_path / main.__name__).mkdir()
+            Guests(client, folder)(main)
+
+
 def test_embeddings_fed_or_given_take_a_tokens_place_before_its_position(served, tmp_path):
     async def main(row):
         def feed(at):

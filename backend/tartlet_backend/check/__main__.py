@@ -1,5 +1,6 @@
 """The process of `tartlet check`. It reports a line for each result, and a last one."""
 
+import os
 from pathlib import Path
 
 from tartlet_backend.checkpoint.config import ModelError
@@ -32,3 +33,4 @@ def main() -> None:
 
 
 main()
+os._exit(0)  # At a usual exit, the libraries that transformers imports print warnings.

@@ -14,7 +14,7 @@ import torch
 from tartlet_backend import long_tail
 from tartlet_backend.check import steps
 from tartlet_backend.check.random_model import random_checkpoint
-from tartlet_backend.checkpoint.config import ModelConfig, ModelError
+from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.loading import fast_path
 from tartlet_backend.loading.agreement import compare_operations
@@ -64,14 +64,13 @@ def compare(files: ModelFolder | None, options: BackendOptions, folder: Path) ->
         del kernels
         release_memory(device)  # The model may fit only once.
         yield from _score(
-            steps.Scenarios(build(checkpoint, reference, options, spool)), played, dtype
+            steps.Scenarios(build(checkpoint, reference, options, spool)), played, reference
         )
         if files and played and long_tail.is_installed():
-            config = checkpoint.config
             del checkpoint
             release_memory(device)
             transcripts = [each for scenario in played.values() for each in scenario]
-            yield _beside_transformers(files, config, transcripts, device, dtype)
+            yield _beside_transformers(files, transcripts, reference)
 
 
 def _operations(kernels: Kernels, vocab_size: int) -> Iterator[Line]:
@@ -102,7 +101,7 @@ def _play(
 
 
 def _score(
-    reference: steps.Scenarios, played: dict[str, list[steps.Transcript]], dtype: torch.dtype
+    reference: steps.Scenarios, played: dict[str, list[steps.Transcript]], kernels: Kernels
 ) -> Iterator[Line]:
     for name, transcripts in played.items():
         try:
@@ -110,30 +109,30 @@ def _score(
         except steps.Failed as failure:
             yield _failure(f"steps: {name}", f"the torch kernels failed: {failure}")
         else:
-            yield _of_logprobs(f"steps: {name}", found, dtype)
+            yield _of_logprobs(f"steps: {name}", found, kernels)
 
 
 def _beside_transformers(
-    files: ModelFolder,
-    config: ModelConfig,
-    transcripts: list[steps.Transcript],
-    device: torch.device,
-    dtype: torch.dtype,
+    files: ModelFolder, transcripts: list[steps.Transcript], kernels: Kernels
 ) -> Line:
     from tartlet_backend.check import peer  # It needs transformers.
 
     name = "all those steps, beside transformers"
     try:
-        return _of_logprobs(
-            name, peer.differences(files.path, config, transcripts, device, dtype), dtype
+        found = peer.differences(
+            files.path, kernels.config, transcripts, kernels.device, kernels.dtype
         )
     except ModelError as error:
         return _failure(name, error)
+    return _of_logprobs(name, found, kernels)
 
 
-def _of_logprobs(name: str, differences: torch.Tensor, dtype: torch.dtype) -> Line:
-    difference = float(torch.maximum(differences.max(), differences.mean() / MEAN_SHARE))
-    return _result(name, difference, fast_path.LOGPROB_TOLERANCE[dtype])
+def _of_logprobs(name: str, differences: torch.Tensor, kernels: Kernels) -> Line:
+    if fast_path.routes_by_rounding(kernels.config, kernels.dtype):
+        difference = differences.median() / MEAN_SHARE
+    else:
+        difference = torch.maximum(differences.max(), differences.mean() / MEAN_SHARE)
+    return _result(name, float(difference), fast_path.LOGPROB_TOLERANCE[kernels.dtype])
 
 
 def _result(name: str, difference: float, tolerance: float) -> Line:

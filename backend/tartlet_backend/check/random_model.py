@@ -23,7 +23,7 @@ CONFIG = {
     "sliding_window": 40,
     "mlp_only_layers": [0],
     "num_experts": 4,
-    "num_experts_per_tok": 4,  # With fewer, rounding could change a choice, and so a whole result.
+    "num_experts_per_tok": 4,  # So rounding changes no choice, and each token can be judged.
     "moe_intermediate_size": 128,
 }
 VOCAB_SIZE = 32003  # Real models pad their vocabulary too.

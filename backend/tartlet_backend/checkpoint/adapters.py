@@ -52,15 +52,17 @@ def load_adapter(
 
     deltas = {}
     scales = []
-    for name in sorted(tensors):
+    of_text = [name for name in tensors if usual_name(name.removeprefix("base_model.model."))]
+    if tensors and not of_text:
+        raise Misfit("it adapts only the parts for images, which Tartlet doesn't load")
+    for name in sorted(of_text):
         match = _NAME.fullmatch(name)
         if not match:
             raise ModelError(f"it has {name}; only the layers' projections can be adapted.")
         down, up = (tensors.get(f"base_model.model.{match[1]}.lora_{x}.weight") for x in "AB")
         if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1]:
             raise ModelError(f"{name} has no matching other half.")
-        if not (projection := usual_name(match[1])):
-            continue  # It is for images.
+        projection = usual_name(match[1]) or ""
         if projection not in projections and re.search(r"\.(experts|router|gate)\b", projection):
             raise Misfit(f"it has {match[1]}, and experts and their routers can't be adapted")
         if projections.get(projection) != (len(up), down.shape[1]):

@@ -14,10 +14,6 @@ ROPE_TYPES = {
     "proportional": (),
 }
 TRAINED = "original_max_position_embeddings"
-DYNAMIC = (
-    "its rope type is 'dynamic', whose frequencies follow the longest text in a batch, so that one "
-    "guest would change another's logits. Remove that from config.json, or use YaRN."
-)
 
 
 def read_rotary(raw: dict[str, Any], head_dim: int, partial: bool = False) -> Rotary:
@@ -79,7 +75,10 @@ def _rotary(
     } | {name: value for name, value in given.items() if value is not None}
     kind = rope["rope_type"]
     if kind == "dynamic":
-        raise ModelError(DYNAMIC)
+        raise ModelError(
+            "its rope type is 'dynamic', whose frequencies follow the longest text in a batch, so "
+            "that one guest would change another's logits. Remove it from config.json, or use YaRN."
+        )
     if kind not in ROPE_TYPES:
         known = ", ".join(ROPE_TYPES)
         raise ModelError(f"its rope type is {kind!r}, and Tartlet supports {known}.")

@@ -1,5 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -47,6 +49,7 @@ class _Entry(NamedTuple):
     name: str  # In that file.
     shape: tuple[int, ...]
     dtype: str
+    start: int  # Its offset in the file.
 
 
 class Weights:
@@ -86,22 +89,33 @@ class Weights:
         if entry.shape != shape:
             raise ModelError(f"{entry.name} has shape {entry.shape}; config.json says {shape}.")
 
+        dtype = _DTYPES[entry.dtype]
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
         def split(rows: int) -> Iterator[Tensor]:
             digest = xxhash.xxh3_128()
             for first in range(0, shape[0], rows):
-                # Mapped for one part at a time, so that the file never counts as memory in use.
-                with safe_open(entry.file, "pt") as reader:
-                    part = reader.get_slice(entry.name)[first : min(first + rows, shape[0])].clone()
-                digest.update(part.view(torch.uint8).numpy().data)
+                size = min(rows, shape[0] - first) * row_bytes
+                # Not mapped, so that the file never counts as memory in use.
+                data = np.fromfile(
+                    entry.file, np.uint8, size, offset=entry.start + first * row_bytes
+                )
+                part = torch.from_numpy(data).view(dtype).view(-1, *shape[1:])
+                digest.update(data.data)
                 self._digests[name] = digest.hexdigest()
                 self.on_read(part.nbytes)
                 yield part
 
-        return StoredTensor(shape, _DTYPES[entry.dtype], split)
+        return StoredTensor(shape, dtype, split)
 
     def ignore(self, name: str) -> None:
         """For a tensor that was read, and turned out to be no part of the model."""
         del self._digests[name]
+
+    def pass_over(self, modules: list[str]) -> None:
+        """Their tensors, if there are any, are not `unused`."""
+        names = (f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))
+        self._in_files -= {self._entries[name].name for name in names if name in self._entries}
 
     def unused(self) -> list[str]:
         """Old checkpoints hold the rotary frequencies, which follow from the config."""
@@ -115,10 +129,16 @@ class Weights:
 
 
 def _list(file: Path) -> list[_Entry]:
+    """safetensors checks the header. It gives no offsets, and is slow to open for each tensor."""
     try:
-        with safe_open(file, "pt") as reader:
+        with safe_open(file, "pt") as reader, open(file, "rb") as raw:
             names = reader.keys()
-            parts = {name: reader.get_slice(name) for name in names}
-            return [_Entry(file, n, tuple(x.get_shape()), x.get_dtype()) for n, x in parts.items()]
+            header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+            start = raw.tell()
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{file.name} is damaged ({error}). Fetch it again.") from None
+    fields = ((name, header[name]) for name in names)
+    return [
+        _Entry(file, name, tuple(x["shape"]), x["dtype"], start + x["data_offsets"][0])
+        for name, x in fields
+    ]

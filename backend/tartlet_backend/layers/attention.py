@@ -37,6 +37,9 @@ class Attention:
         self._out = Projection(scope, config, widths["q"], o_proj=config.hidden)
         self._sinks = scope.vector("sinks", own.heads) if own.has_sinks else None
 
+        if own.projections == "q":  # Checkpoints may hold what such a layer never uses.
+            scope.weights.pass_over([scope.full_name(x) for x in ("k_proj", "v_proj", "k_norm")])
+
         self._wide_norms = []  # Each with its first column.
         for kind, first in (("q", 0), ("k", widths["q"])) if wide_norms else ():
             weight = norm_weight(scope / f"{kind}_norm", config, widths[kind])

@@ -28,7 +28,7 @@ from tartlet_backend.protocol import backend_pb2 as pb
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 3  # A shorter load shows no progress.
-LOG_SECONDS = 15
+LOG_SECONDS = 30
 
 
 class Tensors(Protocol):

@@ -31,7 +31,10 @@ def choose_dtype(name: str, device: torch.device, config: ModelConfig | None) ->
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+        if torch.cuda.get_device_capability()[0] >= 8:
+            return torch.bfloat16
+        overflows = config and config.family.startswith("gemma")  # Its activations are that large.
+        return torch.float32 if overflows else torch.float16
     if torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     # Without instructions for it, bfloat16 is fast only in our own kernels.

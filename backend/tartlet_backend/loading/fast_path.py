@@ -43,6 +43,15 @@ def fast_kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
         return NumbaKernels(config, device, dtype) if NumbaKernels.supports(config, dtype) else None
 
 
+def routes_by_rounding(config: ModelConfig, dtype: torch.dtype) -> bool:
+    """Rounding may then give a token other experts, and so any result. Only a median tells."""
+    if config.experts:
+        chooses = config.experts.chosen < config.experts.total
+    else:  # The long tail has its config.json there.
+        chooses = "expert" in str(config.own)
+    return chooses and dtype != torch.float32
+
+
 def verify_operations(kernels: Kernels, vocab_size: int) -> None:
     for name, tolerance, difference in compare_operations(kernels, vocab_size):
         with blaming_kernels(what := f"the {kernels.name} kernel `{name}`"):
@@ -72,9 +81,12 @@ def verify_replay(executor: ModelExecutor) -> None:
 
         pairs = [(logprobs[n], eager.details[n].target_logprobs[0]) for n in range(3)]
         pairs += [(logprobs[n], eager.samples[n][1]) for n in (0, 2)]
-        for ours, expected in pairs:
-            if math.isfinite(expected) and not abs(ours - expected) <= tolerance:
-                raise KernelFailure(f"a recorded step gives {ours:.3g} in place of {expected:.3g}")
+        differences = [abs(ours - expected) for ours, expected in pairs if math.isfinite(expected)]
+        kernels = executor.decoder.kernels
+        found = torch.tensor(differences or [0.0])
+        found = found.median() if routes_by_rounding(kernels.config, kernels.dtype) else found.max()
+        if not found <= tolerance:
+            raise KernelFailure(f"a recorded step differs by {found:.3g} nats from a plain one")
 
 
 def _three_rows(
@@ -127,5 +139,5 @@ def _cure(error: Exception) -> str:
     if isinstance(error, OSError):
         return "Check that the kernels' cache can be written: TRITON_CACHE_DIR or NUMBA_CACHE_DIR."
     if "shared memory" in text:
-        return f"This GPU is too small for heads of this size; try --dtype float16. {REPORT}"
+        return f"This GPU is too small for heads of this size in this dtype. {REPORT}"
     return REPORT

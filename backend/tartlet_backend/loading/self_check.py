@@ -123,9 +123,11 @@ def _compare(what: str, ours: Tensor, own: Tensor, dtype: torch.dtype) -> None:
     errors = _errors(ours[:, usable], own[:, usable])
     error = float(errors.max() if dtype == torch.float32 else errors.mean())
     if not error <= TOLERANCE[dtype]:
+        cause = "It uses the tokens' order in a way that pages can't."
+        cause = cause if dtype == torch.float32 else "That may be rounding: try --dtype float32."
         raise ModelError(
             f"on Tartlet's pages, for {what}, its logits differ from those of its own forward pass "
-            f"by {error:.1%} of their spread. It uses the tokens' order in a way that pages can't."
+            f"by {error:.1%} of their spread. {cause}"
         )
 
 

@@ -106,7 +106,13 @@ class TransformersDecoder(Decoder):
         """Torch's hooks on the modules, for what this step's rows want of them."""
         layers = self._anatomy.layers
         if layers:
-            yield self.model.embeddings.register_forward_hook(partial(_embedded, forward))
+
+            def once(*given: Any) -> Tensor:
+                """A later call is a hook's `embed`, which must not get the step's embeddings."""
+                handle.remove()
+                return _embedded(forward, *given)
+
+            yield (handle := self.model.embeddings.register_forward_hook(once))
         if forward.probes or forward.pauses or forward.variants:
             for number, layer in enumerate(layers):
                 before = partial(_before_layer, forward, number)

@@ -13,7 +13,6 @@ import xxhash
 from torch import Tensor, nn
 
 from tartlet_backend.checkpoint.config import ModelError
-from tartlet_backend.checkpoint.rotary import DYNAMIC
 from tartlet_backend.checkpoint.settings import refuse_other_layers, refuse_unservable
 
 # It takes queries, keys and values as [heads, rows, head_dim], a mask, and the layer's keywords.
@@ -62,8 +61,8 @@ def read_config(path: Path, family: str) -> Any:
         raise ModelError(f"its family is {family!r}, which is no causal language model.")
     refuse_other_layers(settings.get("layer_types") or [])
     refuse_unservable(settings)
-    if any("dynamic" in str(rope.get("rope_type")) for rope in ropes_of(text)):
-        raise ModelError(DYNAMIC)
+    if settings.get("attn_temperature_tuning"):  # No check of a bearable length would show it.
+        raise ModelError("its attn_temperature_tuning counts the rows of a batch, not positions.")
     return text
 
 
@@ -76,15 +75,22 @@ class TransformersModel:
     def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
         with explaining("transformers can't load it"):
             config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+            config.return_dict = config.get_text_config().return_dict = True
             module, report = _model_class(config).from_pretrained(
                 path,
+                config=config,
                 dtype=dtype,
                 attn_implementation="eager",
                 use_safetensors=True,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
             )
         if missing := report["missing_keys"]:
             raise ModelError(f"its checkpoint has no tensor {min(missing)}.")
+        for name, stored, expected in sorted(report["mismatched_keys"])[:1]:
+            raise ModelError(
+                f"{name} has shape {tuple(stored)}; config.json says {tuple(expected)}."
+            )
         self._unused = sorted(report["unexpected_keys"])
         digest = xxhash.xxh3_128()
         for _, tensor in sorted(module.state_dict().items()):
@@ -92,7 +98,8 @@ class TransformersModel:
         self._digest = digest.hexdigest()
         self.module: Any = module.to(device).eval().requires_grad_(False)
         self.settings: Any = module.config.get_text_config()
-        self.body: Any = module.get_decoder()  # All but the head.
+        with explaining("its layers can't be told from its head"):
+            self.body: Any = _body(module)
         self.embeddings: nn.Module = module.get_input_embeddings()
         self._output: Any = None  # One of the body's, for `head`.
 
@@ -152,6 +159,15 @@ def _model_class(config: Any) -> Any:
     causal = _auto.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     with_tower = _auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return with_tower or causal if config.get_text_config() is not config else causal
+
+
+def _body(module: Any) -> nn.Module:
+    """All of the text model but its head."""
+    found = module.get_decoder()
+    body = found if isinstance(found, transformers.PreTrainedModel) else module
+    while body.get_output_embeddings() is not None:
+        body = next(x for x in body.children() if isinstance(x, transformers.PreTrainedModel))
+    return body
 
 
 def _inputs(tokens: Tensor, positions: Tensor) -> dict[str, Any]:

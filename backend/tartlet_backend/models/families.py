@@ -11,6 +11,7 @@ from tartlet_backend.models import (
     gemma2,
     gemma3,
     gemma4,
+    gemma4_unified,
     gpt_oss,
     granite,
     granitemoe,
@@ -45,6 +46,7 @@ FAMILIES: dict[str, Family] = {
     "gemma2": gemma2,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
     "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granitemoe,
@@ -64,6 +66,7 @@ FAMILIES: dict[str, Family] = {
 WITH_TOWERS = {
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
     "mistral3": ("mistral", True),
     "idefics3": ("llama", False),
     "smolvlm": ("llama", False),

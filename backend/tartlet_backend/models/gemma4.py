@@ -40,6 +40,9 @@ def read_config(raw: Raw) -> ModelConfig:
     first_shared = count - raw["num_kv_shared_layers"]
     if {n in windowed for n in range(first_shared)} != {n in windowed for n in range(count)}:
         raise ModelError("its num_kv_shared_layers leaves some layers without any KV to read.")
+    table = raw.get("vocab_size_per_layer_input", 262144)
+    if raw["hidden_size_per_layer_input"] and table != raw["vocab_size"]:
+        raise ModelError("its vocab_size_per_layer_input differs from its vocab_size.")
     ropes = raw | {"rope_parameters": raw.get("rope_parameters") or ROPES}
 
     def attention(layer: int) -> Raw:

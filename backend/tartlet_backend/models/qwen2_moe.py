@@ -56,6 +56,8 @@ def block(scope: Scope, config: ModelConfig, number: int) -> Block:
     if number not in config.own["sparse"]:
         return llama.block(scope, config, number)
     mlp = scope / "mlp"
+    if not config.own["shared"]:
+        return llama.block(scope, config, number, experts(mlp, config))
     shared = GatedMLP(mlp / "shared_expert", config, config.own["shared"])
     gate = Projection(mlp, config, config.hidden, shared_expert_gate=1)
     return llama.block(scope, config, number, Sum(experts(mlp, config), shared, gate))

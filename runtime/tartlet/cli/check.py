@@ -14,7 +14,7 @@ from tartlet.config.values import matching
 from tartlet.daemon.supervisor import children
 
 Line = dict[str, Any]
-OWN_SETTINGS = {"device", "dtype", "threads"}
+OWN_SETTINGS = {"device", "dtype", "threads", "context_length"}
 
 
 def add_commands(commands: Any) -> None:

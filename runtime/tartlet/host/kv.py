@@ -278,6 +278,7 @@ class Sequence(Resource):
 
     def become(self, result: pb.Progress) -> None:
         """Takes on what a transfer has made of its twin in the backend."""
+        check_position(self.link, max(result.state.positions, default=0))
         self._portions = {"variant": self.run.allowance.take(result.state.variant.ByteSize())}
         self.hooks = HookState.of_state(self.run, self.link, result.state)
         result.state.ClearField("arrays")

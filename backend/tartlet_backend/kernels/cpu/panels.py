@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tartlet_backend.checkpoint.config import Activation, ExpertsConfig
+from tartlet_backend.checkpoint.config import Activation, ExpertsConfig, ModelError
 from tartlet_backend.kernels.cpu import program
 from tartlet_backend.kernels.cpu.products import COLUMNS
 from tartlet_backend.kernels.experts import Stack
@@ -37,6 +37,8 @@ class Panels:
         for number, matrix in enumerate(matrices):
             if not number:
                 self.outputs, self.inputs = matrix.shape
+                if self.inputs % 2:
+                    raise ModelError(f"it has an odd width, {self.inputs:,}. Give --kernels torch.")
                 self.columns = self.outputs + -self.outputs % COLUMNS
                 self.dtype = cpu.weight_dtype(matrix.dtype)
                 memory = cpu.weight_memory(count * self.columns * self.inputs * self.dtype.itemsize)

@@ -62,7 +62,9 @@ class TritonKernels(Kernels):
         )
 
     def prepare_attention(self, plan: StepPlan) -> Tiles:
-        heights = [1] if plan.is_decoding else list(set(map(_height, self.config.attention_kinds)))
+        heights = (
+            [1] if plan.is_decoding else list(set(map(self._height, self.config.attention_kinds)))
+        )
         parts = [plan.rows[OFFSET], plan.rows[WINDOW_START], plan.page_table]
         parts += [_tiles(plan, height) for height in heights]
         packed = upload(np.concatenate(parts), np.int64, self.device)
@@ -144,7 +146,7 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         rows, heads, dim = queries.shape
         out = torch.empty_like(queries)
-        height = _height(config) if _height(config) in prepared.by_height else 1
+        height = self._height(config) if self._height(config) in prepared.by_height else 1
         lanes = max(16, triton.next_power_of_2(height * config.group_size))
         tiles = len(prepared.by_height[height]) // 3
         # From the batch's size alone, since a graph's grid can't follow its contexts.
@@ -210,11 +212,16 @@ class TritonKernels(Kernels):
     def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         """Decoding and reading input, each with its context split and whole."""
         tiles = self.programs // (2 * config.kv_heads) + 1  # The fewest that are not split.
-        return [(1, 1), (tiles, 1), (1, 2), (1, tiles * _height(config) + 1)]
+        return [(1, 1), (tiles, 1), (1, 2), (1, tiles * self._height(config) + 1)]
 
     def warm_up_rows(self) -> list[int]:
         experts = self.config.experts
         return [1, 2, -(-TALL_FROM * experts.total // experts.chosen)] if experts else [1, 2]
+
+    def _height(self, config: AttentionConfig) -> int:
+        """The rows of a tile of input. Each query head of each is a *lane*, with registers."""
+        lanes = 64 if config.head_dim <= (256 if self._tensor_cores else 128) else 16
+        return max(1, lanes // config.group_size)
 
     def _launch_largest_that_fits(
         self, launch: Callable[[int, int], Any], lanes: int, block_d: int
@@ -232,12 +239,6 @@ class TritonKernels(Kernels):
 
 def _block_d(config: AttentionConfig) -> int:
     return int(max(16, triton.next_power_of_2(config.head_dim)))
-
-
-def _height(config: AttentionConfig) -> int:
-    """The rows of a tile of input. A *lane* is one query head of a row, and needs registers."""
-    lanes = 64 if config.head_dim <= 256 else 16
-    return max(1, lanes // config.group_size)
 
 
 def _tiles(plan: StepPlan, height: int) -> Numbers:
