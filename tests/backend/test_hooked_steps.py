@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import families
 import inner
 import reference
 import tiny
@@ -15,6 +16,7 @@ from hooking import OPERATIONS, give_hooks, random_data, random_graph, recorded,
 from stack import FUZZ
 from tartlet_backend.graph.hooks import Hook as Finished
 from tartlet_backend.graph.types import Cost, Record
+from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_sdk import Array, Hook, xp
 
@@ -70,6 +72,33 @@ def test_fused_hooks_of_many_layers_run_within_the_recording(tmp_path, monkeypat
         with inner.changing(path, dict.fromkeys(range(4), change)):
             assert result.tokens == inner.greedy(path, PROMPT[:5], 4)
         np.testing.assert_allclose(recorded(result, "along 3")[:, 0], seen[-1][4:], 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text"])
+def test_steps_that_repeat_their_residual_hooks_still_find_a_fault(family, tmp_path, monkeypatch):
+    """Gemma 4's recording has several segments."""
+    settings = families.NATIVE["gemma4_text, small"] if family != "llama" else {}
+    path = tiny.make_model(tmp_path, family, hidden_size=520, **settings)
+    tokens = inner.greedy(path, PROMPT[:4], 7)
+    sizes = inner.outputs(path, PROMPT[:4] + tokens)[1, :-1, 0].abs()
+
+    def fails_at(at, size):
+        return at.hidden / (abs(abs(at.hidden @ Array([1.0] + [0.0] * 519)) - size) > 1e-3)
+
+    def halve(at):
+        return at.hidden / 2
+
+    driver = start(path, "recorded")
+    halved = hooked(driver, PROMPT[:3], Hook.residual(0, halve), Hook.residual(1, halve))
+    faulty = hooked(driver, PROMPT[:4], Hook.residual(1, fails_at, size=float(sizes[7])))
+    repeats = []
+    usual = StepHooks.repeat
+    monkeypatch.setattr(StepHooks, "repeat", lambda *given: repeats.append(1) or usual(*given))
+    good, bad = driver.finish(driver.generate(halved, 9, KNOWN), driver.generate(faulty, 7, KNOWN))
+    assert len(repeats) >= 4 and "fails_at gave NaN" in bad.error.message
+    assert "index 7" in bad.error.message and bad.tokens == tokens[: len(bad.tokens)]
+    with inner.changing(path, dict.fromkeys((0, 1), lambda x: x / 2)):
+        assert good.tokens == inner.greedy(path, PROMPT[:3], 9)
 
 
 def shift(at, by):

@@ -26,7 +26,9 @@ class HookRunner:
         self.operations = operations
         self._model = model
         self._programs: WeakKeyDictionary[Graph, Program] = WeakKeyDictionary()
-        # Both are from the last step.
+        # These are from the last step.
+        self._signature: list[Any] | None = None
+        self._memo: dict[Any, Any] = {}
         self._data: dict[tuple[bytes, ...], Data] = {}
         self._carried: dict[Token, tuple[Carried, int]] = {}
 
@@ -34,7 +36,9 @@ class HookRunner:
         """`tokens` gives those of the plan's rows, as an array of the executor."""
         earlier_data = self._data
         carried = self._carried
+        memo = self._memo
         if earlier_data:
+            self._memo = {}
             self._data = {}
             self._carried = {}
         if not plan.hooks:
@@ -60,7 +64,13 @@ class HookRunner:
             ]
             programs = [self._program(hook.graph) for hook in chain.hooks]
             groups.append(Group(members, programs, data, earlier, shared))
-        return StepHooks(groups, self.operations, plan.rows[FEED].tolist())
+        hooks = StepHooks(groups, self.operations, plan.rows[FEED].tolist())
+        signature = hooks.signature()
+        if signature and signature == self._signature:
+            hooks.memo = memo
+        self._signature = signature
+        self._memo = hooks.memo
+        return hooks
 
     def end(self, hooks: StepHooks) -> Callable[[], Outcome]:
         """After the draw, if there is one. What it returns waits for the device."""

@@ -1,7 +1,7 @@
 """All hooks of one step: between the layers, and around the draw."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -39,6 +39,8 @@ class StepHooks:
                 if hook.graph.layer is not None:
                     self._work[hook.graph.layer].setdefault(group, []).append(number)
         self._feeds = list(self._find_feeds(feeds))
+        # For a replay's own notes. The next step gets the same dict if it has the same `signature`.
+        self.memo: dict[Any, Any] = {}
         # Those after which the model must pause.
         self.layers = {*self._work, *([EMBEDDING] if self._feeds else [])}
 
@@ -48,6 +50,22 @@ class StepHooks:
         for rows, vectors, when in self._feeds:
             embeddings[rows] = self._operations.xp.where(when[:, None], vectors, embeddings[rows])
         self._feeds.clear()
+
+    def signature(self) -> list[Any] | None:
+        """All that the work between the layers depends on, if that only changes vectors."""
+        residual = [group for group in self._groups if group not in self._at_readouts]
+        only_writes = all(group.chain.effects == {"result"} for group in residual)
+        if self._feeds or not only_writes or any(group.chain.layers for group in self._groups):
+            return None
+        return [[(member.row, member.chain.digest) for member in g.members] for g in residual]
+
+    def repeat(self, earlier: "StepHooks", layers: Container[int]) -> None:
+        """In place of `after_layer`, where a step's fused calls run again on the same arrays."""
+        for group, old in zip(self._groups, earlier._groups, strict=False):
+            if old not in earlier._at_readouts:
+                group.checks += [
+                    x for x in old.checks if old.chain.hooks[x[0]].graph.layer in layers
+                ]
 
     def is_all_fused(self, layer: int) -> bool:
         """Whether nothing but fused calls looks at any numbers after this layer."""

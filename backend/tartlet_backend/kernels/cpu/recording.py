@@ -7,6 +7,7 @@ A *pause* divides a segment only in a step that has hooks there, and only if tho
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from copy import copy
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
@@ -59,11 +60,22 @@ class _Compiled:
         self._table = assemble(self.instructions)
 
     def __call__(self, rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
+        if not (hooks and hooks.layers):
+            self._kernels.run(self._table, rows, prepared)
+        elif self in hooks.memo:
+            table, earlier, _ = hooks.memo[self]
+            hooks.repeat(earlier, {layer for _, layer, _, _ in self._pauses})
+            self._kernels.run(table, rows, prepared)
+        else:
+            self._run_with_hooks(rows, prepared, hooks)
+
+    def _run_with_hooks(self, rows: int, prepared: Spans, hooks: StepHooks) -> None:
         waiting: list[Numbers] = []  # Parts of a table that has not run yet.
         arrays = []
         done = 0
-        for end, layer, residual, update in self._pauses if hooks else ():
-            if not (hooks and layer in hooks.layers):
+        has_paused = False
+        for end, layer, residual, update in self._pauses:
+            if layer not in hooks.layers:
                 continue
             waiting.append(self._table[done:end])
             done = end
@@ -76,9 +88,13 @@ class _Compiled:
             else:
                 self._kernels.run(np.concatenate(waiting), rows, prepared)
                 waiting.clear()
+                has_paused = True
                 hooks.after_layer(layer, *output)
-        rest = self._table[done:]
-        self._kernels.run(np.concatenate([*waiting, rest]) if waiting else rest, rows, prepared)
+        table = np.concatenate([*waiting, self._table[done:]])
+        self._kernels.run(table, rows, prepared)
+        if not has_paused:  # A copy, which doesn't hold the memo and so makes no cycle.
+            (earlier := copy(hooks)).memo = {}
+            hooks.memo[self] = table, earlier, arrays
 
 
 def _padded(instruction: tuple[int, ...]) -> tuple[int, ...]:
