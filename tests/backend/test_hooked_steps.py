@@ -1,5 +1,6 @@
 """Hooks in the engine's steps: on every kind of kernel, with overlap, and beside plain rows."""
 
+import gc
 import random
 from dataclasses import replace
 
@@ -99,6 +100,12 @@ def test_steps_that_repeat_their_residual_hooks_still_find_a_fault(family, tmp_p
     assert "index 7" in bad.error.message and bad.tokens == tokens[: len(bad.tokens)]
     with inner.changing(path, dict.fromkeys((0, 1), lambda x: x / 2)):
         assert good.tokens == inner.greedy(path, PROMPT[:3], 9)
+
+    last = hooked(driver, PROMPT[:3], Hook.residual(1, fails_at, size=-1.0))
+    driver.finish(driver.generate(last, 3, KNOWN))
+    driver.close()
+    gc.collect()
+    assert driver.engine.held_arrays.used == 0
 
 
 def shift(at, by):

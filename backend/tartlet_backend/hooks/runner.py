@@ -66,10 +66,9 @@ class HookRunner:
             groups.append(Group(members, programs, data, earlier, shared))
         hooks = StepHooks(groups, self.operations, plan.rows[FEED].tolist())
         signature = hooks.signature()
-        if signature and signature == self._signature:
-            hooks.memo = memo
+        if signature:
+            hooks.memo = self._memo = memo if signature == self._signature else {}
         self._signature = signature
-        self._memo = hooks.memo
         return hooks
 
     def end(self, hooks: StepHooks) -> Callable[[], Outcome]:

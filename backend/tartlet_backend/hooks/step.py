@@ -13,10 +13,13 @@ from tartlet_backend.graph.types import BOOL, FLOAT, Record
 from tartlet_backend.hooks.group import Carried, Group, joined, select
 from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.hooks.outcome import Outcome, download
+from tartlet_backend.hooks.program import Program
 from tartlet_backend.plan.hooks import NO_READOUT
 
 EMBEDDING = -1  # As a layer.
 Token = tuple[int, int, bool]  # Its owner, its index, and whether this is of its logits hooks.
+Kept = list[tuple[list[Any], list[Program]]]  # For each group: its checks, and what has made them.
+MOST_DEFERRED_ELEMENTS = 1 << 25  # Deferred work has the arrays of all layers at once.
 quietly = np.errstate(all="ignore")
 
 
@@ -28,6 +31,9 @@ class StepHooks:
         self._groups = groups
         self._operations = operations
         self._at_readouts = [group for group in groups if group.members[0].draw]
+        self._in_layers = [group for group in groups if not group.members[0].draw]
+        elements = sum(len(g.members) * g.chain.cost.elements for g in self._in_layers)
+        self._is_small = elements <= MOST_DEFERRED_ELEMENTS
         self.readouts = [member.readout for g in self._at_readouts for member in g.members]
         self._places: dict[Group, Any] = {}  # Each one's rows among those that are drawn again.
         # By layer: groups, each with the numbers of its hooks there.
@@ -39,8 +45,8 @@ class StepHooks:
                 if hook.graph.layer is not None:
                     self._work[hook.graph.layer].setdefault(group, []).append(number)
         self._feeds = list(self._find_feeds(feeds))
-        # For a replay's own notes. The next step gets the same dict if it has the same `signature`.
-        self.memo: dict[Any, Any] = {}
+        # For a replay's notes, if there is a `signature`. Steps with the same one share it.
+        self.memo: dict[Any, Any] | None = None
         # Those after which the model must pause.
         self.layers = {*self._work, *([EMBEDDING] if self._feeds else [])}
 
@@ -53,26 +59,30 @@ class StepHooks:
 
     def signature(self) -> list[Any] | None:
         """All that the work between the layers depends on, if that only changes vectors."""
-        residual = [group for group in self._groups if group not in self._at_readouts]
+        residual = self._in_layers
         only_writes = all(group.chain.effects == {"result"} for group in residual)
         if self._feeds or not only_writes or any(group.chain.layers for group in self._groups):
             return None
         return [[(member.row, member.chain.digest) for member in g.members] for g in residual]
 
-    def repeat(self, earlier: "StepHooks", layers: Container[int]) -> None:
-        """In place of `after_layer`, where a step's fused calls run again on the same arrays."""
-        for group, old in zip(self._groups, earlier._groups, strict=False):
-            if old not in earlier._at_readouts:
-                group.checks += [
-                    x for x in old.checks if old.chain.hooks[x[0]].graph.layer in layers
-                ]
+    def keep(self, layers: Container[int]) -> Kept:
+        """For `repeat`. It has no hook, which would keep a guest's arrays on its quota."""
+        return [
+            ([x for x in g.checks if g.chain.hooks[x[0]].graph.layer in layers], g.programs)
+            for g in self._in_layers
+        ]
 
-    def is_all_fused(self, layer: int) -> bool:
-        """Whether nothing but fused calls looks at any numbers after this layer."""
-        return layer != EMBEDDING and all(
-            isinstance(group.rows, slice) and all(group.programs[n].is_all_fused for n in numbers)
-            for group, numbers in self._work[layer].items()
-        )
+    def repeat(self, kept: Kept) -> None:
+        """In place of `after_layer`, where a step's fused calls run again on the same arrays."""
+        for group, (checks, _) in zip(self._in_layers, kept, strict=True):
+            group.checks += checks
+
+    def may_defer(self, layer: int) -> bool:
+        """Whether the hooks are small, and only fused calls read any numbers after this layer."""
+        work = self._work[layer].items()
+        fused = (group.programs[number].is_all_fused for group, own in work for number in own)
+        consecutive = (isinstance(group.rows, slice) for group, _ in work)
+        return layer != EMBEDDING and self._is_small and all(fused) and all(consecutive)
 
     @quietly
     def after_layer(self, layer: int, residual: Any, update: Any) -> None:

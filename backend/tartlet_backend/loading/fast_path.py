@@ -48,7 +48,8 @@ def routes_by_rounding(config: ModelConfig, dtype: torch.dtype) -> bool:
     if config.experts:
         chooses = config.experts.chosen < config.experts.total
     else:  # The long tail has its config.json there.
-        chooses = "expert" in str(config.own)
+        settings = config.own.get("text_config") or config.own
+        chooses = any("expert" in name and value for name, value in settings.items())
     return chooses and dtype != torch.float32
 
 

@@ -64,14 +64,12 @@ def verify(decoder: TransformersDecoder, vocab_size: int) -> None:
             own = decoder.model.own_logits(text.tokens, list(positions))
             _compare(text.what, decoder.head(torch.cat(parts)), own, dtype)
         # In each of these two pairs the shapes are the same, and so is the rounding.
+        nearly_none = TOLERANCE[dtype] / 20
         tokens = texts[1].tokens
         counted = (decoder.model.own_logits(tokens, each) for each in (None, [*range(len(tokens))]))
-        if (
-            _errors(*(x.nan_to_num().clamp(min=MASKED) for x in counted)).mean()
-            > TOLERANCE[dtype] / 20
-        ):
+        if _errors(*(x.nan_to_num().clamp(min=MASKED) for x in counted)).mean() > nearly_none:
             raise ModelError("its own forward pass doesn't count the positions from 0.")
-        if _errors(beside_near_rows, steps[0][0]).mean() > TOLERANCE[dtype] / 20:
+        if _errors(beside_near_rows, steps[0][0]).mean() > nearly_none:
             raise ModelError(
                 "a row at a far position changes the results of the others in its batch, so guests "
                 "would change each other's. A lower --context-length may help."

@@ -7,7 +7,6 @@ A *pause* divides a segment only in a step that has hooks there, and only if tho
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from copy import copy
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
@@ -24,7 +23,6 @@ from tartlet_backend.kernels.operation import Recorded
 from tartlet_backend.plan import Numbers
 
 EXAMPLE_ROWS = 2  # With one, a tensor's stride between rows would be arbitrary.
-MOST_DEFERRED_ROWS = 64  # With more, pauses don't show, and all layers' arrays would add up.
 # All that a compiled operation may ask of torch. None of it computes anything.
 _HARMLESS = {"__get__", "__len__", "stride", "narrow", "empty"}
 Segment = Callable[[int, Spans, StepHooks | None], None]
@@ -62,9 +60,9 @@ class _Compiled:
     def __call__(self, rows: int, prepared: Spans, hooks: StepHooks | None) -> None:
         if not (hooks and hooks.layers):
             self._kernels.run(self._table, rows, prepared)
-        elif self in hooks.memo:
-            table, earlier, _ = hooks.memo[self]
-            hooks.repeat(earlier, {layer for _, layer, _, _ in self._pauses})
+        elif hooks.memo and self in hooks.memo:
+            table, kept, _ = hooks.memo[self]
+            hooks.repeat(kept)
             self._kernels.run(table, rows, prepared)
         else:
             self._run_with_hooks(rows, prepared, hooks)
@@ -80,7 +78,7 @@ class _Compiled:
             waiting.append(self._table[done:end])
             done = end
             output = residual[:rows], None if update is None else update[:rows]
-            if rows <= MOST_DEFERRED_ROWS and hooks.is_all_fused(layer):
+            if hooks.may_defer(layer):
                 with self._kernels.hook_operations().deferring() as deferred:
                     hooks.after_layer(layer, *output)
                 waiting.append(np.array([_padded(each) for each in deferred.instructions]))
@@ -92,9 +90,8 @@ class _Compiled:
                 hooks.after_layer(layer, *output)
         table = np.concatenate([*waiting, self._table[done:]])
         self._kernels.run(table, rows, prepared)
-        if not has_paused:  # A copy, which doesn't hold the memo and so makes no cycle.
-            (earlier := copy(hooks)).memo = {}
-            hooks.memo[self] = table, earlier, arrays
+        if hooks.memo is not None and not has_paused:
+            hooks.memo[self] = table, hooks.keep({pause[1] for pause in self._pauses}), arrays
 
 
 def _padded(instruction: tuple[int, ...]) -> tuple[int, ...]:
