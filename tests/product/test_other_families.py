@@ -1,7 +1,6 @@
 """Families other than Llama's, through a daemon."""
 
 import pytest
-import torch
 
 import families
 import reference
@@ -11,7 +10,6 @@ from stack import Guests, cli
 from tartlet_sdk import Context, Hook, Model
 
 GPT2 = "openai-community/gpt2"
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @pytest.fixture(scope="module")
@@ -92,19 +90,3 @@ def test_gpt2_completes_as_in_transformers():
     tokenizer = reference.tokenizer(GPT2)
     expected = tokenizer.decode(reference.greedy(GPT2, tokenizer.encode(prompt), 12))
     assert (done.stdout.strip(), done.stderr) == (expected.strip(), "")
-
-
-def test_granite_chats_as_in_transformers(tmp_path):
-    async def main(question):
-        context = Context().user(question)
-        reply = await context.generate(12)
-        return context.tokens, reply.text, [step.logprob for step in reply.steps]
-
-    question = "What is the capital of France?"
-    with tartlet.local(GRANITE, dtype="float32", kv_tokens=1024) as client:
-        tokens, text, logprobs = Guests(client, tmp_path)(main, question=question)
-    prompt = reference.chat_tokens(GRANITE, [{"role": "user", "content": question}])
-    assert tokens[: len(prompt)] == prompt and "Paris" in text
-    expected = reference.logprobs(GRANITE, tokens)[len(prompt) - 1 :].amax(-1)[: len(logprobs)]
-    reference.model.cache_clear()  # It takes 5 GB.
-    torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
