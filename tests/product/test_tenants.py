@@ -215,9 +215,9 @@ def test_revoking_ends_the_runs_and_streams_of_that_key_alone(team, llama):
     assert len(runs(kept.client)) == 5 and team.events("key revoked", tenant="dave")
 
 
-def door(folder, **settings):
+def door(folder, source=KeyFile, **settings):
     """The daemon's gate in this process, before one route. Gives the app, its keyring, a `get`."""
-    keyring = Keyring(KeyFile(folder))
+    keyring = Keyring(source(folder))
     app = guarded_app(Settings(**settings), keyring)
 
     @app.get("/")
@@ -254,6 +254,21 @@ def test_the_door_closes_with_the_first_key_and_never_opens_again(tmp_path):
     assert (get(), get(key=key)) == (401, 401)
     file.path.unlink()
     assert get() == 401
+
+
+def test_the_first_key_holds_at_once_where_the_keys_are_a_copy_that_lags(tmp_path):
+    class Copy(KeyFile):
+        seen = None
+
+        def stamp(self):
+            return self.seen
+
+        async def catch_up(self):
+            self.seen = super().stamp()
+
+    _, _, get = door(tmp_path, Copy)
+    _, key = KeyFile(tmp_path).create("ada")
+    assert (get(key=key), get()) == ("ada", 401)
 
 
 def test_what_a_request_starts_as_its_key_is_revoked_is_ended_too(tmp_path):

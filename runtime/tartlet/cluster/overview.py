@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from tartlet.cluster.membership import Membership
+from tartlet.cluster.replica import KEYED_HEADER
 from tartlet.config import Settings
 from tartlet.daemon.api.app import health_answer
 from tartlet.daemon.api.http import answer
@@ -24,7 +25,10 @@ def passed_on(request: Request) -> tuple[str, dict[str, str]]:
     target = request.scope["raw_path"].partition(b"?")[0]
     if query := request.scope["query_string"]:
         target += b"?" + query
-    return target.decode("latin-1"), {k: v for k, v in request.headers.items() if k in PASSED}
+    headers = {name: value for name, value in request.headers.items() if name in PASSED}
+    if (caller := request.scope.get("caller")) and caller.key:
+        headers[KEYED_HEADER] = "1"
+    return target.decode("latin-1"), headers
 
 
 def add_overview_routes(app: FastAPI, members: Membership, settings: Settings) -> None:

@@ -25,6 +25,7 @@ from tartlet.daemon.supervisor.locations import backends_of
 
 TAG_LENGTH = 8
 LEASE_HEADER = "tartlet-lease"
+KEYED_HEADER = "tartlet-keyed"  # The front has seen that the cluster has keys.
 PUBLISH_HEADER = "tartlet-publish"
 ARRIVAL_SECONDS = PUBLISH_SECONDS = 10
 
@@ -40,7 +41,7 @@ class Replica:
         self._own = Peer(tag, server.url_of(listener), secrets.token_hex(16))
         await (members := Membership(owner, self._own)).join()
         self._topics = _SharedTopics(members)
-        keyring = Keyring(members)
+        self._keyring = keyring = Keyring(members)
         backends = backends_of(settings, shares_disk=False)
         self._daemon = Daemon(settings, data_of(owner), self._topics, backends, tag)
         self._app = create_app(self._daemon, keyring)
@@ -81,6 +82,8 @@ class Replica:
         if PUBLISH_HEADER in request.headers:
             count = await Topics.publish(self._topics, *await request.json())
             return await Response(str(count))(scope, receive, send)
+        # Even while the owner is away, a tenant's request must not run as the default tenant's.
+        self._keyring.required |= KEYED_HEADER in request.headers
         self._arrived.add(token := request.headers.get(LEASE_HEADER, ""))
         try:
             await self._app(scope, receive, send)

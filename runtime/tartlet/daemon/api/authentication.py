@@ -14,6 +14,7 @@ from tartlet.daemon.api import http
 from tartlet.daemon.auth.keyring import Caller, Keyring
 from tartlet.daemon.auth.origins import check_origin
 from tartlet.errors import TartletError
+from tartlet.naming import API_KEY
 
 log = logging.getLogger(__name__)
 OPEN_PATHS = ("/", "/docs", "/openapi.json", "/health")  # And /page/*. Any other needs a key.
@@ -66,13 +67,16 @@ class Authentication:
     async def _admit(self, request: Request) -> Caller | None:
         path = request.scope["path"]
         is_open = path in OPEN_PATHS or path.startswith("/page/")
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
         self._keyring.refresh()
+        if API_KEY.search(key) and not self._keyring.required:
+            # A cluster's first key may be newer than this copy of the keys.
+            await self._keyring.catch_up()
         if not self._keyring.required:
             check_origin(request.headers, self._settings, is_open)
             return Caller()
         if is_open:
             return None
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not key:
             raise TartletError("denied", NO_KEY)
         if not (caller := await self._keyring.find(key.strip())):

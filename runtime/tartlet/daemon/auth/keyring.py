@@ -46,12 +46,16 @@ class Keyring:
         return {c.tenant for c in self._callers.values()} if self.required else {DEFAULT_TENANT}
 
     async def find(self, key: str) -> Caller | None:
-        if self._file and digest(key) not in self._callers:
-            await self._file.catch_up()
-            self.refresh()
+        if digest(key) not in self._callers:
+            await self.catch_up()
         if not self._readable:
             raise TartletError("internal", "the daemon can't read its keys. See its log.")
         return self._callers.get(digest(key))
+
+    async def catch_up(self) -> None:
+        if self._file:
+            await self._file.catch_up()
+            self.refresh()
 
     def refresh(self) -> None:
         try:
