@@ -16,7 +16,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 fuzz: .venv/installed-dev
-	FUZZ=20 $(BIN)/pytest --timeout 0 tests/hardening tests/backend/test_state_machine.py
+	FUZZ=20 $(BIN)/pytest --timeout 0 tests/hardening tests/backend/test_state_machine.py \
+		tests/backend/test_gguf.py
 
 # FLAGS="--quick --json" go to the script.
 soak: .venv/installed-dev
@@ -24,6 +25,7 @@ soak: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/cpu.py $(FLAGS)
+	$(BIN)/python benchmarks/quantized.py $(FLAGS)
 
 bench-gpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py $(FLAGS)

@@ -15,7 +15,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import llamacpp
 import on_transformers
 import tartlet
-from harness import INFERLETS, MODEL, alternate, daemon, parse_options, prompts, report, seconds
+from harness import (
+    INFERLETS,
+    MODEL,
+    alternate,
+    daemon,
+    parse_options,
+    peak_memory,
+    prompts,
+    report,
+    seconds,
+)
 from on_transformers import check_greedy
 from steady import Steady
 
@@ -36,11 +46,19 @@ def row(what: str, figures: dict[str, float], target: float, **notes: object) ->
 
 
 class Table:
-    def __init__(self, model: str, client: tartlet.Client, repeats: int) -> None:
+    def __init__(
+        self,
+        model: str,
+        client: tartlet.Client,
+        repeats: int,
+        setups: list[llamacpp.Setup],
+        reference: torch.nn.Module,
+    ) -> None:
         self.model = model
         self.client = client
         self.repeats = repeats
-        self.reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.setups = setups
+        self.reference = reference
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.most_pages = 0
         self._weights = ""  # The faster of llama.cpp's two types, for 16 streams.
@@ -64,11 +82,12 @@ class Table:
             with closing(self._peer(setup, prompts(1, PROMPT) * streams, copied=True)) as peer:
                 return min(peer.decode([1] * streams, steps // 8)[0] for _ in range(2))
 
-        batch, setup = prompts(streams, PROMPT), min(llamacpp.SETUPS, key=trial)
+        batch, setup = prompts(streams, PROMPT), min(self.setups, key=trial)
         self._weights = setup.weights
         with Steady(self.client, batch, [[[]]] * streams) as ours:
             peer = self._peer(setup, batch)
             rates = self._race({"tartlet": ours}, peer, batch, steps)
+        self.most_pages = max(self.most_pages, streams * math.ceil((PROMPT + steps) / 16))
         what = f"tokens/s, decode, {streams} stream{'s' * (streams > 1)}"
         return row(what, rates, target, peer=str(setup))
 
@@ -85,7 +104,7 @@ class Table:
             (prompt,) = prompts(1, PREFILL)
             return PREFILL / seconds(lambda: answers.update({who: (prompt, first_token(prompt))}))
 
-        trials = {setup: theirs(setup) for setup in llamacpp.SETUPS}
+        trials = {setup: theirs(setup) for setup in self.setups}
         smaller = max(trials, key=trials.get)._replace(micro_batch=128)
         trials[smaller] = theirs(smaller)
         setup = max(trials, key=trials.get)
@@ -100,7 +119,7 @@ class Table:
         (start,), endings = prompts(1, LONG - ENDING), prompts(16, ENDING)
         batch = [start + ending for ending in endings]
         self.client.run(INFERLETS / "first_token.py", prompt=start, save=True)
-        setups = [setup for setup in llamacpp.SETUPS if setup.weights == self._weights]
+        setups = [setup for setup in self.setups if setup.weights == self._weights]
         peers = {setup: self._peer(setup, batch, copied=True) for setup in setups}
         setup = min(setups, key=lambda setup: peers[setup].decode([1] * 16, 3)[0])
         for other in set(setups) - {setup}:
@@ -134,7 +153,7 @@ class Table:
         for name, options in searches.items():
             given, found = {"search": name, "options": options | {"count": 32}}, {}
             # Text, since the model's choices after random tokens are all near ties.
-            prompt = encode(_TEXT[: 20 * PROMPT])[:PROMPT]
+            prompt = encode(TEXT[: 20 * PROMPT])[:PROMPT]
 
             def timed(who: str, search: Callable, given=given, found=found, prompt=prompt) -> float:
                 return seconds(lambda: found.update({who: search(prompt=prompt, **given)}))
@@ -149,7 +168,7 @@ class Table:
             yield row(what, times, 4.0, peer=str(peer.dtype).removeprefix("torch."))
 
     def perplexity(self) -> Row:
-        tokens = self.tokenizer.encode(_TEXT[:8000])[:1024]
+        tokens = self.tokenizer.encode(TEXT[:8000])[:1024]
         ours = math.exp(-self.client.run(INFERLETS / "perplexity.py", tokens=tokens))
         exact = math.exp(-self._mean_logprob(tokens[:1], tokens[1:]))
         figures = {"tartlet": ours, "float32": exact, "ratio": ours / exact, "at most": 1.005}
@@ -160,8 +179,7 @@ class Table:
         status, config = self.client.status(), self.reference.config
         backend = psutil.Process(status["models"][0]["backend_pid"])
         pids = [backend.pid, backend.ppid(), *(worker["pid"] for worker in status["workers"])]
-        lines = [x for pid in pids for x in Path(f"/proc/{pid}/status").read_text().splitlines()]
-        peak = sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+        peak = sum(map(peak_memory, pids))
         numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         allowed = 2 * 2 * self.reference.num_parameters() + self.most_pages * 16 * numbers * 2 + 1e9
         return {"what": "MB of memory at the peak", "tartlet": peak / 1e6, "at most": allowed / 1e6}
@@ -199,13 +217,14 @@ class Table:
         return rows[range(len(tokens)), tokens].mean().item()
 
 
-_TEXT = " ".join(topics["execmodel"].split())
+TEXT = " ".join(topics["execmodel"].split())
 
 if __name__ == "__main__":
     options, rows = parse_options(__doc__, model=None, quick="the smallest model alone"), []
     for model in [options.model] if options.model else MODELS[: 1 if options.quick else None]:
         with daemon(model, device="cpu", threads=THREADS, prefix_cache_tokens=0) as client:
-            for found in Table(model, client, options.repeats).rows():
+            reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+            for found in Table(model, client, options.repeats, llamacpp.SETUPS, reference).rows():
                 rows.append(found | {"model": Path(model).name})
                 print("measured:", found, file=sys.stderr)
     report(rows, options.json)

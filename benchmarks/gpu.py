@@ -22,8 +22,8 @@ from steady import Steady
 from tartlet_backend.kv.page import RESERVED_BLOCKS
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.device import release_memory
-from tartlet_backend.loading.folder import open_folder
 from tartlet_backend.loading.loader import load
+from tartlet_backend.loading.sources import open_model
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -98,7 +98,7 @@ class Table:
         tokens = max(all_streams) * context
         options = BackendOptions(str(self.folder), self.device, "bfloat16", tokens, kernels="fast")
         executor = load(
-            Checkpoint.of(open_folder(options.model), options), options, spool=None
+            Checkpoint.of(open_model(options.model), options), options, spool=None
         ).executor
         for group in executor.cache.groups:
             group.normal_()

@@ -50,6 +50,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def peak_memory(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
 def alternate(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
     """The median of each. They take turns, after a round of warm-up, so noise hits all alike."""
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats + 1)]

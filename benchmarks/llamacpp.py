@@ -6,9 +6,7 @@ loop is that of llama-batched-bench, with a greedy choice of each token and no s
 
 import ctypes
 import os
-import subprocess
 import sys
-import tarfile
 import time
 from functools import cache
 from pathlib import Path
@@ -17,16 +15,14 @@ from typing import NamedTuple
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from tartlet.files import cache_dir
+from llamacpp_source import HOME, run, source
 
-VERSION = "0.3.38"
-HOME = cache_dir() / "peers" / f"llama_cpp_python-{VERSION}"
-SOURCE, PACKAGES = HOME / "vendor/llama.cpp", HOME / "packages"
+PACKAGES = HOME / "packages"
 BATCH = 2048
 
 
 class Setup(NamedTuple):
-    weights: str  # f16 or bf16
+    weights: str  # f16, bf16, or a mix of quantized types such as Q4_K_M.
     flash_attention: bool
     micro_batch: int = 512
 
@@ -38,28 +34,26 @@ class Setup(NamedTuple):
 SETUPS = [Setup(weights, flash) for weights in ("f16", "bf16") for flash in (False, True)]
 
 
-def _run(*command: object, **options: object) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    if done.returncode:
-        raise SystemExit(f"llama.cpp could not be set up:\n{done.stdout[-2000:]}{done.stderr}")
-
-
 @cache
 def _api():
     library = HOME / "build/bin"
     if not (HOME / "built").exists():
         print("compiling llama.cpp (once; it needs g++ and some minutes)", file=sys.stderr)
-        pip, name = (sys.executable, "-m", "pip"), "llama-cpp-python"
-        _run(*pip, "download", "--no-deps", "--no-binary", name, f"{name}=={VERSION}", "-d", HOME)
-        with tarfile.open(next(HOME.glob("*.tar.gz"))) as archive:
-            archive.extractall(HOME.parent, filter="data")
-        _run(*pip, "install", "--upgrade", "-t", PACKAGES, "cmake", "diskcache", "sentencepiece")
+        pip = sys.executable, "-m", "pip"
+        run(*pip, "install", "--upgrade", "-t", PACKAGES, "cmake", "diskcache", "sentencepiece")
         cmake, build = PACKAGES / "cmake/data/bin/cmake", HOME / "build"
         off = [f"-DLLAMA_BUILD_{x}=OFF" for x in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "APP")]
-        _run(
-            cmake, "-S", SOURCE, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off
+        run(
+            cmake,
+            "-S",
+            source(),
+            "-B",
+            build,
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DGGML_NATIVE=ON",
+            *off,
         )
-        _run(cmake, "--build", build, "--target", "llama", "-j", os.cpu_count())
+        run(cmake, "--build", build, "--target", "llama", "-j", os.cpu_count())
         (HOME / "built").touch()
     os.environ["LLAMA_CPP_LIB_PATH"] = str(library)
     sys.path += [str(HOME), str(PACKAGES)]
@@ -71,16 +65,32 @@ def _api():
     return llama_cpp
 
 
-@cache
-def _model(name: str, weights: str):
-    api, path = _api(), HOME / f"{Path(name).name}-{weights}.gguf"
-    if not path.exists():
+def gguf_file(name: str, weights: str) -> Path:
+    """As llama.cpp's converter and its quantizer make it."""
+    api = _api()
+    path = HOME / f"{Path(name).name}-{weights}.gguf"
+    if path.exists():
+        return path
+    partial = path.with_suffix(".part")
+    if weights in ("f16", "bf16"):
         files = ["*.json", "*.safetensors"]
         folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files)
-        options = "--outtype", weights, "--outfile", (partial := path.with_suffix(".part"))
+        options = "--outtype", weights, "--outfile", partial
         env = os.environ | {"PYTHONPATH": str(PACKAGES)}
-        _run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, *options, env=env)
-        partial.rename(path)
+        run(sys.executable, source() / "convert_hf_to_gguf.py", folder, *options, env=env)
+    else:
+        options = api.llama_model_quantize_default_params()
+        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{weights}")
+        wide = gguf_file(name, "bf16")
+        if api.llama_model_quantize(bytes(wide), bytes(partial), ctypes.byref(options)):
+            raise SystemExit(f"llama.cpp could not quantize {wide}")
+    return partial.rename(path)
+
+
+@cache
+def _model(name: str, weights: str):
+    api = _api()
+    path = gguf_file(name, weights)
     return api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
 
 
@@ -125,6 +135,20 @@ class Streams:
         for number, tokens in enumerate(inputs):
             self._lengths[number] += len(tokens)
         return chosen
+
+    def all_logits(self, tokens: list[int]) -> np.ndarray:
+        """After each token of a first sequence that was empty."""
+        batch = self._batch
+        batch.n_tokens = self._lengths[0] = len(tokens)
+        for row, token in enumerate(tokens):
+            batch.token[row] = token
+            batch.pos[row] = row
+            batch.logits[row] = True
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
+        if status := self._api.llama_decode(self._context, batch):
+            raise SystemExit(f"llama_decode failed with {status}")
+        logits = self._api.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(logits, (len(tokens), self._vocabulary)).copy()
 
     def decode(self, first: list[int], steps: int) -> tuple[float, list[list[int]]]:
         """The seconds for some steps, and each sequence's new tokens."""

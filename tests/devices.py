@@ -15,7 +15,7 @@ from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.loading.checkpoint import Checkpoint
-from tartlet_backend.loading.folder import ModelFolder
+from tartlet_backend.loading.sources import open_model
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.scheduler.scheduler import Budget, Scheduler
 
@@ -39,7 +39,7 @@ def start(
     readouts=16,
     adapters=None,
     array_bytes=1 << 20,
-    context_length=None,
+    **settings,
 ):
     if kernels in ("triton", "cuda-graphs"):
         from tartlet_backend.kernels.gpu import TritonKernels
@@ -48,8 +48,8 @@ def start(
     else:
         kind = Kernels if kernels.endswith("torch") else NumbaKernels
         device = "cuda" if kernels == "cuda-torch" else "cpu"
-    options = BackendOptions("m", device, dtype, context_length=context_length)
-    checkpoint = Checkpoint.of(ModelFolder(path), options)
+    options = BackendOptions("m", device, dtype, **settings)
+    checkpoint = Checkpoint.of(open_model(str(path)), options)
     config = checkpoint.config
     operations = kind(config, torch.device(device), getattr(torch, dtype))
     decoder = checkpoint.decoder(operations)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from tartlet_backend.checkpoint.config import ModelError
-from tartlet_backend.loading.folder import open_folder
+from tartlet_backend.loading.sources import open_model
 from tartlet_backend.plan import DeviceLost
 from tartlet_backend.process import startup
 from tartlet_backend.process.parent_pipe import ParentPipe
@@ -20,7 +20,7 @@ def main() -> None:
     startup.prepare(parent, where.folder)
     try:
         with startup.importing():
-            folder = open_folder(options.model)
+            model = open_model(options.model)
             # Importing torch takes seconds, which a mistyped name should not wait for.
             from tartlet_backend.loading.checkpoint import Checkpoint
             from tartlet_backend.loading.loader import load
@@ -28,7 +28,7 @@ def main() -> None:
             from tartlet_backend.snapshots.spool import Spool
 
         spool = Spool(Path(where.folder), shares_disk=where.address.startswith("unix:"))
-        engine, info, _ = load(Checkpoint.of(folder, options), options, spool)
+        engine, info, _ = load(Checkpoint.of(model, options), options, spool)
     except DeviceLost:
         return parent.report(needs_torch_kernels=True)
     except (ModelError, OSError) as error:

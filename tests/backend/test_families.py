@@ -315,7 +315,6 @@ def test_the_context_length_chooses_the_factors_of_longrope(caplog):
         ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("mixtral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "one guest"),
         ("phi3", {"rope_parameters": families.LONGROPE | {"long_factor": [1]}}, "long_factor"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, changes, words):

@@ -85,7 +85,7 @@ def test_a_template_cannot_leave_its_sandbox(folder):
     ("changes", "words"),
     [
         ({"model_type": "novel"}, "'novel'.*never runs a model's own code"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\).*bfloat16"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\).*GGUF"),
         ({"rope_parameters": {"rope_type": "axial"}}, "'axial'.*linear, llama3, yarn"),
         ({"hidden_size": 32}, r"embed_tokens.weight has shape \(320, 64\)"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),

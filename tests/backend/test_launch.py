@@ -24,14 +24,14 @@ def launch(*words, **env):
     "case",
     [
         "90 Qwen3-0.6B auto",
-        "90 Llama-3-8B auto",
+        "90 Llama-3-8B auto quantized",
         "86 Falcon3-7B auto",  # Heads of 256, in the least shared memory.
         "86 SmolLM2-360M auto eager",
         "80 Llama-3-8B auto",
         "80 Qwen2.5-7B float32",
         "75 Mistral-7B auto",
         "90 Qwen3-30B-A3B auto",
-        "86 gpt-oss-20b auto",
+        "86 gpt-oss-20b auto quantized",
         "80 Gemma-4-31B auto",
     ],
 )
@@ -49,6 +49,8 @@ def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
     }
     if "A3B" in case or "oss" in case:
         names |= {"_choose", "_group", "_grouped_product", "_combine"}
+    if "quantized" in case:
+        names |= {"_quantized_product", "_add_splits", "_widen"}
     if "Gemma" in case:
         names.add("norm_in_place")
     if "eager" not in case:

@@ -1,12 +1,13 @@
 """Loads and serves a real model's shape on a stand-in GPU, and prints what Triton did as JSON.
 
-    python -m stand_in.launch ARCHITECTURE MODEL DTYPE [eager]
+    python -m stand_in.launch ARCHITECTURE MODEL DTYPE [eager] [quantized]
 
 It needs a process of its own, since Triton either interprets or compiles from its import on.
 """
 
 import json
 import math
+import re
 import sys
 from functools import partial
 from unittest.mock import patch
@@ -21,7 +22,10 @@ from stand_in import work
 from stand_in.cuda import StandInCuda
 from stand_in.driver import StandInDriver
 from tartlet_backend.checkpoint.adapters import Adapter, Delta
-from tartlet_backend.checkpoint.weights import StoredTensor, Weights
+from tartlet_backend.checkpoint.layouts import MXFP4, Q4_K, Q6_K, Q8_0, fp8, with_zero_points
+from tartlet_backend.checkpoint.quantized import Quantized
+from tartlet_backend.checkpoint.stored import StoredTensor
+from tartlet_backend.checkpoint.weights import Weights
 from tartlet_backend.loading import agreement
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.loader import load
@@ -53,13 +57,42 @@ MORE = {
     "Gemma-4-31B": {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
     | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
 }
+QUANTIZED = {
+    "Llama-3-8B": {"(v_proj|down_proj|lm_head).weight": Q6_K, "(proj|tokens).weight": Q4_K},
+    "Qwen3-30B-A3B": {"_proj.weight": fp8(128)},
+    "Qwen2.5-7B": {"_proj.weight": with_zero_points(4, 128, True)},
+    "gpt-oss-20b": {"experts.*_proj$": MXFP4, "(proj|head|tokens).weight": Q8_0},
+}
 
 
 class Shapes(Weights):
+    """`layouts` has the layout of each tensor whose name matches a pattern."""
+
+    def __init__(self, patterns):
+        super().__init__()
+        self._patterns = patterns
+        self.layouts = set(patterns.values())
+
+    def __contains__(self, name):
+        return name.endswith("_blocks") and MXFP4 in self.layouts
+
     def open(self, name, *shape):
-        whole = torch.empty(shape, dtype=torch.bfloat16, device="meta" if shape != (1,) else "cpu")
-        parts = lambda rows: iter(whole.split(rows) if len(shape) == 3 else [whole])  # noqa: E731
-        return StoredTensor(shape, whole.dtype, parts)
+        layout = next(
+            (x for pattern, x in self._patterns.items() if re.search(pattern, name)), None
+        )
+        *_, rows, inputs = 1, *shape
+        if layout:
+            blocks = inputs // layout.block
+            planes = {
+                name: torch.empty(blocks * count, rows, dtype=getattr(torch, dtype), device="meta")
+                for name, (count, dtype) in layout.planes.items()
+            }
+            part = Quantized(layout, planes)
+        else:
+            device = "meta" if shape != (1,) else "cpu"
+            part = torch.empty(rows, inputs, dtype=torch.bfloat16, device=device)
+        parts = [part] * math.prod(shape[:-2])
+        return StoredTensor(shape, torch.bfloat16, lambda _: iter(parts), layout)
 
 
 def adapter_of_all_projections(decoder, path, rank=16):
@@ -95,15 +128,16 @@ def mixed_steps(driver, info, cuda, pauses):
     return found
 
 
-def serve(architecture, model, dtype, eager=False):
+def serve(architecture, model, dtype, eager=False, quantized=False):
     shared_memory, processors, gibibytes = GPUS[architecture]
     family, *sizes, vocab_size = MODELS[model]
     shape = dict(zip(FIELDS.split(), sizes, strict=True)) | MORE.get(model, {})
     config = parse_config(shape | {"model_type": family, "num_hidden_layers": 2})
-    checkpoint = Checkpoint.native(config, pb.ModelInfo(vocab_size=vocab_size), Shapes([]), model)
     options = BackendOptions(
         model, "cuda", dtype, kv_tokens=16384, eager=eager, kernels="fast", adapter=("a=",)
     )
+    weights = Shapes(QUANTIZED[model] if quantized else {})
+    checkpoint = Checkpoint.native(config, pb.ModelInfo(vocab_size=vocab_size), weights, options)
     triton.runtime.driver.set_active(gpu := StandInDriver(architecture, shared_memory))
     cuda = StandInCuda(divmod(architecture, 10), processors, gibibytes << 30, computes=False)
     # No kernel runs, so the check at the start can only launch them.
@@ -131,4 +165,5 @@ def serve(architecture, model, dtype, eager=False):
 
 
 if __name__ == "__main__":
-    print(json.dumps(serve(int(sys.argv[1]), *sys.argv[2:4], eager="eager" in sys.argv)))
+    switches = dict.fromkeys(sys.argv[4:], True)
+    print(json.dumps(serve(int(sys.argv[1]), *sys.argv[2:4], **switches)))

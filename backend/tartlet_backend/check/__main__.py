@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tartlet_backend.checkpoint.config import ModelError
-from tartlet_backend.loading.folder import open_folder
+from tartlet_backend.loading.sources import open_model
 from tartlet_backend.plan import DeviceLost
 from tartlet_backend.process import startup
 from tartlet_backend.process.parent_pipe import ParentPipe
@@ -19,7 +19,7 @@ def main() -> None:
     startup.prepare(parent, str(folder))
     try:
         with startup.importing():
-            files = open_folder(name) if name else None
+            files = open_model(name) if name else None
             # Importing torch takes seconds, which a mistyped name should not wait for.
             from tartlet_backend.check.comparison import compare
 

@@ -28,6 +28,7 @@ from tartlet_backend.loading.device import (
     release_memory,
 )
 from tartlet_backend.loading.folder import ModelFolder
+from tartlet_backend.loading.gguf_model import GgufModel
 from tartlet_backend.loading.loader import build
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.snapshots.spool import Spool
@@ -37,9 +38,11 @@ OPERATION_SIZES = (37, 600)  # Rows, and the context that they attend to.
 MEAN_SHARE = 0.25  # Of the tolerance for one token, what the mean over a scenario may have.
 
 
-def compare(files: ModelFolder | None, options: BackendOptions, folder: Path) -> Iterator[Line]:
+def compare(
+    files: ModelFolder | GgufModel | None, options: BackendOptions, folder: Path
+) -> Iterator[Line]:
     """Without `files` the weights are random. `folder` is for the swap file and the snapshot."""
-    checkpoint = Checkpoint.of(files, options) if files else random_checkpoint()
+    checkpoint = Checkpoint.of(files, options) if files else random_checkpoint(options)
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device, checkpoint.config)
     if options.threads:
@@ -66,7 +69,10 @@ def compare(files: ModelFolder | None, options: BackendOptions, folder: Path) ->
         yield from _score(
             steps.Scenarios(build(checkpoint, reference, options, spool)), played, reference
         )
-        if files and played and long_tail.is_installed():
+        # For quantized weights, transformers needs other packages or much more memory.
+        is_plain = isinstance(files, ModelFolder) and not checkpoint.config.layouts
+        if is_plain and played and long_tail.is_installed():
+            assert isinstance(files, ModelFolder)
             del checkpoint
             release_memory(device)
             transcripts = [each for scenario in played.values() for each in scenario]
@@ -132,7 +138,7 @@ def _of_logprobs(name: str, differences: torch.Tensor, kernels: Kernels) -> Line
         difference = differences.median() / MEAN_SHARE
     else:
         difference = torch.maximum(differences.max(), differences.mean() / MEAN_SHARE)
-    return _result(name, float(difference), fast_path.LOGPROB_TOLERANCE[kernels.dtype])
+    return _result(name, float(difference), fast_path.logprob_tolerance(kernels))
 
 
 def _result(name: str, difference: float, tolerance: float) -> Line:

@@ -4,9 +4,11 @@ import zlib
 
 import torch
 
-from tartlet_backend.checkpoint.weights import StoredTensor, Weights
+from tartlet_backend.checkpoint.stored import StoredTensor, as_stored
+from tartlet_backend.checkpoint.weights import Weights
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.models.families import parse_config
+from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
 
 CONFIG = {
@@ -32,9 +34,6 @@ VOCAB_SIZE = 32003  # Real models pad their vocabulary too.
 class RandomWeights(Weights):
     """Any tensor that is asked for, the same each time."""
 
-    def __init__(self) -> None:
-        super().__init__([])
-
     def __contains__(self, name: str) -> bool:
         return not name.endswith(".bias") or ".self_attn." in name
 
@@ -43,10 +42,10 @@ class RandomWeights(Weights):
         noise = torch.randn(shape, generator=generator)
         # Norms are above 1, so that attention is sharp and a wrong key shows.
         values = 1.5 + 0.1 * noise if "norm" in name else noise / float(shape[-1] ** 0.5)
-        return StoredTensor(shape, values.dtype, lambda rows: iter(values.split(rows)))
+        return as_stored(values)
 
 
-def random_checkpoint() -> Checkpoint:
+def random_checkpoint(options: BackendOptions) -> Checkpoint:
     config = parse_config(CONFIG)
     assert config
-    return Checkpoint.native(config, pb.ModelInfo(vocab_size=VOCAB_SIZE), RandomWeights(), "")
+    return Checkpoint.native(config, pb.ModelInfo(vocab_size=VOCAB_SIZE), RandomWeights(), options)

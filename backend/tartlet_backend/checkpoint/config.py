@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tartlet_backend.checkpoint.layouts import Q8_0, Layout
+
 
 class ModelError(Exception):
     """A model can't be served. The message is one line, for the user."""
@@ -85,6 +87,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
     tied_embeddings: bool = False
+    layouts: frozenset[Layout] = frozenset()  # Of its quantized weights,
+    rounding: Layout | None = None  # among them that of --quantize.
     biased: frozenset[str] = frozenset()  # The projections that have a bias, such as q_proj.
     caveats: tuple[str, ...] = ()  # Settings that transformers follows only sometimes.
     own: Mapping[str, Any] = field(default_factory=dict)  # What only its family reads, as JSON.
@@ -113,6 +117,11 @@ class ModelConfig:
         """For one token."""
         layers = (self.attention[number] for number in self.kv_layers)
         return sum(2 * layer.kv_heads * layer.head_dim for layer in layers)
+
+    @property
+    def table_rounding(self) -> Layout | None:
+        """For embeddings and the head, which suffer most from fewer bits."""
+        return self.rounding and Q8_0
 
     def with_attention(self, changes: Callable[[int], dict[str, Any]]) -> "ModelConfig":
         """`changes` takes a layer's number."""

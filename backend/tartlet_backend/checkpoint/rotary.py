@@ -14,6 +14,7 @@ ROPE_TYPES = {
     "proportional": (),
 }
 TRAINED = "original_max_position_embeddings"
+DIVISORS = "gguf_divisors"  # One for each frequency. GGUF stores some types of rope that way.
 
 
 def read_rotary(raw: dict[str, Any], head_dim: int, partial: bool = False) -> Rotary:

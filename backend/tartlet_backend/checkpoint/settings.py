@@ -126,11 +126,6 @@ def refuse_other_layers(kinds: list[str]) -> None:
 
 def refuse_unservable(raw: Raw) -> None:
     """What holds for any family."""
-    if quantization := raw.get("quantization_config"):
-        raise ModelError(
-            f"it is quantized ({quantization.get('quant_method', 'unknown method')}), and Tartlet "
-            "reads float32, float16 and bfloat16 weights. Use the original checkpoint."
-        )
     if raw.get("is_causal") not in (None, True):
         raise not_causal("is_causal is false")
     if raw.get("configuration_files"):

@@ -1,22 +1,25 @@
-"""Reads tensors from a checkpoint's safetensors files."""
+"""Reads tensors from a checkpoint's files, and keeps track of which were read."""
 
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.checkpoint.layouts import Layout
+from tartlet_backend.checkpoint.quantized import Quantized, widen
+from tartlet_backend.checkpoint.stored import StoredTensor
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PREFIXES = re.compile(r"^((model|language_model|text_model)\.)*")
 _TOWERS = re.compile(r"(vision_|audio_tower|embed_vision|embed_audio|multi_modal_|connector)")
 
@@ -29,82 +32,56 @@ def usual_name(name: str) -> str | None:
     return rest if rest.startswith("lm_head.") else f"model.{rest}"
 
 
-class StoredTensor(NamedTuple):
-    """One that may be too large to have twice. A tensor has the same three members."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    split: Callable[[int], Iterator[Tensor]]  # Reads it, at most so many rows at a time.
-
-
-def joined(parts: list[StoredTensor]) -> StoredTensor:
-    """Their rows, one after another."""
-    shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-    dtype = reduce(torch.promote_types, (part.dtype for part in parts))
-    return StoredTensor(shape, dtype, lambda rows: (x for part in parts for x in part.split(rows)))
-
-
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     file: Path
     name: str  # In that file.
     shape: tuple[int, ...]
     dtype: str
-    start: int  # Its offset in the file.
+    start: int  # Its offset in the file,
+    size: int  # and its bytes.
 
 
 class Weights:
-    """Tensors go by their `usual_name`."""
+    """Tensors go by their `usual_name`. Subclasses read the quantized formats."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, entries: Iterable[tuple[str, Entry]] = ()) -> None:
         self.on_read: Callable[[int], object] = lambda size: None  # It gets a count of bytes.
+        self.layouts: set[Layout] = set()  # Of its quantized tensors.
+        self.entries: dict[str, Entry] = {}
         self._digests: dict[str, str] = {}
-        self._entries: dict[str, _Entry] = {}
         self._in_files: set[str] = set()
-        for entry in (entry for file in files for entry in _list(file)):
-            if name := usual_name(entry.name):
-                self._in_files.add(entry.name)
-                if name == entry.name or name not in self._entries:
-                    self._entries[name] = entry
+        for name, entry in entries:
+            self._in_files.add(entry.name)
+            if name == entry.name or name not in self.entries:
+                self.entries[name] = entry
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self.entries
 
-    def size(self, itemsize: Callable[[torch.dtype], int] = lambda dtype: dtype.itemsize) -> int:
-        """In bytes. `itemsize` takes a tensor's type in the file."""
-        entries = (entry for entry in self._entries.values() if entry.dtype in _DTYPES)
-        return sum(math.prod(entry.shape) * itemsize(_DTYPES[entry.dtype]) for entry in entries)
+    def size(self, itemsize: Callable[[torch.dtype], float]) -> int:
+        """In memory, in bytes. `itemsize` takes the type of a tensor that is not quantized."""
+
+        def of(entry: Entry) -> float:
+            dtype = self._float_type(entry)
+            return math.prod(entry.shape) * itemsize(dtype) if dtype else entry.size
+
+        return int(sum(map(of, self.entries.values())))
 
     def read(self, name: str, *shape: int) -> Tensor:
-        (whole,) = self.open(name, *shape).split(shape[0])
-        return whole
+        """Widened, if it is quantized."""
+        (whole,) = self.open(name, *shape).split(math.prod(shape[:-1]))
+        return widen(whole).reshape(shape)
 
     def open(self, name: str, *shape: int) -> StoredTensor:
-        if not (entry := self._entries.get(name)):
-            raise ModelError(f"its checkpoint has no tensor {name}.")
-        if entry.dtype not in _DTYPES:
+        entry = self._entry(name, shape)
+        if not (dtype := FLOATS.get(entry.dtype)):
             raise ModelError(
-                f"it is quantized ({entry.name} is {entry.dtype}), and Tartlet reads float32, "
-                "float16 and bfloat16 weights. Use the original checkpoint."
+                f"it is quantized ({entry.name} is {entry.dtype}), and the quantization_config in "
+                "its config.json doesn't say how. Fetch it again, or use the original checkpoint."
             )
-        if entry.shape != shape:
-            raise ModelError(f"{entry.name} has shape {entry.shape}; config.json says {shape}.")
-
-        dtype = _DTYPES[entry.dtype]
-        row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
         def split(rows: int) -> Iterator[Tensor]:
-            digest = xxhash.xxh3_128()
-            for first in range(0, shape[0], rows):
-                size = min(rows, shape[0] - first) * row_bytes
-                # Not mapped, so that the file never counts as memory in use.
-                data = np.fromfile(
-                    entry.file, np.uint8, size, offset=entry.start + first * row_bytes
-                )
-                part = torch.from_numpy(data).view(dtype).view(-1, *shape[1:])
-                digest.update(data.data)
-                self._digests[name] = digest.hexdigest()
-                self.on_read(part.nbytes)
-                yield part
+            return (torch.from_numpy(data).view(dtype) for data in self._rows(name, rows))
 
         return StoredTensor(shape, dtype, split)
 
@@ -114,12 +91,12 @@ class Weights:
 
     def pass_over(self, modules: list[str]) -> None:
         """Their tensors, if there are any, are not `unused`."""
-        names = (f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))
-        self._in_files -= {self._entries[name].name for name in names if name in self._entries}
+        prefixes = tuple(f"{module}." for module in modules)
+        self._in_files -= {x.name for name, x in self.entries.items() if name.startswith(prefixes)}
 
     def unused(self) -> list[str]:
         """Old checkpoints hold the rotary frequencies, which follow from the config."""
-        names = self._in_files - {self._entries[name].name for name in self._digests}
+        names = self._in_files - {self.entries[name].name for name in self._digests}
         return sorted(name for name in names if not name.endswith("rotary_emb.inv_freq"))
 
     def digest(self) -> str:
@@ -127,8 +104,50 @@ class Weights:
         listed = [f"{n} {d}" for n, d in sorted(self._digests.items()) if n != "lm_head.weight"]
         return xxhash.xxh3_128_hexdigest("\n".join(listed).encode())
 
+    def _float_type(self, entry: Entry) -> torch.dtype | None:
+        """None if it stays quantized."""
+        return FLOATS.get(entry.dtype)
 
-def _list(file: Path) -> list[_Entry]:
+    def _entry(self, name: str, shape: tuple[int, ...] | None = None) -> Entry:
+        if not (entry := self.entries.get(name)):
+            raise ModelError(f"its checkpoint has no tensor {name}.")
+        if shape is not None and entry.shape != shape:
+            raise ModelError(f"{entry.name} has shape {entry.shape}; its config says {shape}.")
+        return entry
+
+    def _rows(self, name: str, rows: int, row_axes: int = 1) -> Iterator[NDArray[np.uint8]]:
+        """Its bytes, so many rows at a time. A row is its last `row_axes` axes."""
+        entry = self.entries[name]
+        count = math.prod(entry.shape[:-row_axes])
+        row_bytes = entry.size // max(count, 1)
+        digest = xxhash.xxh3_128()
+        for first in range(0, count, rows):
+            size = min(rows, count - first) * row_bytes
+            # Not mapped, so that the file never counts as memory in use.
+            data = np.fromfile(entry.file, np.uint8, size, offset=entry.start + first * row_bytes)
+            if len(data) != size:
+                raise ModelError(f"{entry.file.name} was cut short as it was read. Start again.")
+            digest.update(data.data)
+            self._digests[name] = digest.hexdigest()
+            self.on_read(size)
+            yield data.reshape(-1, row_bytes)
+
+
+def checked(rows: Quantized, entry: Entry) -> Quantized:
+    floats = (plane for plane in rows.planes.values() if plane.is_floating_point())
+    if not all(plane.sum(dtype=torch.float32).isfinite() for plane in floats):
+        raise ModelError(
+            f"{entry.file.name} is damaged: a scale of {entry.name} is not finite. Fetch it again."
+        )
+    return rows
+
+
+def safetensors_entries(files: list[Path]) -> list[tuple[str, Entry]]:
+    entries = (entry for file in files for entry in _list(file))
+    return [(name, entry) for entry in entries if (name := usual_name(entry.name))]
+
+
+def _list(file: Path) -> Iterator[Entry]:
     """safetensors checks the header. It gives no offsets, and is slow to open for each tensor."""
     try:
         with safe_open(file, "pt") as reader, open(file, "rb") as raw:
@@ -137,8 +156,7 @@ def _list(file: Path) -> list[_Entry]:
             start = raw.tell()
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{file.name} is damaged ({error}). Fetch it again.") from None
-    fields = ((name, header[name]) for name in names)
-    return [
-        _Entry(file, name, tuple(x["shape"]), x["dtype"], start + x["data_offsets"][0])
-        for name, x in fields
-    ]
+    for name in names:
+        fields = header[name]
+        first, end = fields["data_offsets"]
+        yield Entry(file, name, tuple(fields["shape"]), fields["dtype"], start + first, end - first)

@@ -1,6 +1,7 @@
 """A mixture of experts in torch: the rows are sorted by expert, for two grouped products."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tartlet_backend.checkpoint.config import ExpertsConfig
+from tartlet_backend.checkpoint.quantized import widen
+from tartlet_backend.checkpoint.stored import StoredTensor, gather_quantized
+from tartlet_backend.kernels.linear import QuantizedLinear
 from tartlet_backend.kernels.operation import operation
 
 ALIGNMENT = 8  # Torch's grouped product takes only rows of a multiple of 16 bytes.
@@ -16,7 +20,7 @@ ALIGNMENT = 8  # Torch's grouped product takes only rows of a multiple of 16 byt
 class Stack(NamedTuple):
     """One product of each expert."""
 
-    weights: Iterable[Tensor]  # Each [outputs, inputs], and read only when it is reached.
+    weights: StoredTensor  # [experts, outputs, inputs]. It splits only into single experts.
     bias: Tensor | None = None  # [experts, outputs]
 
 
@@ -28,13 +32,12 @@ class Mixture(Protocol):
 class DenseStack:
     """A `Stack` on a device."""
 
-    def __init__(self, stack: Stack, count: int, device: torch.device, dtype: torch.dtype) -> None:
-        for number, matrix in enumerate(stack.weights):
-            if not number:
-                self.outputs, self.inputs = matrix.shape
-                padded = (size + -size % ALIGNMENT for size in matrix.shape)
-                self.weights = torch.zeros(count, *padded, dtype=dtype, device=device)
-            self.weights[number, : self.outputs, : self.inputs] = matrix.to(device)
+    def __init__(self, stack: Stack, device: torch.device, dtype: torch.dtype) -> None:
+        count, self.outputs, self.inputs = stack.weights.shape
+        padded = (size + -size % ALIGNMENT for size in (self.outputs, self.inputs))
+        self.weights = torch.zeros(count, *padded, dtype=dtype, device=device)
+        for number, matrix in enumerate(stack.weights.split(self.outputs)):
+            self.weights[number, : self.outputs, : self.inputs] = widen(matrix).to(device)
         self.bias = None if stack.bias is None else stack.bias.to(device, dtype)
 
     def multiply(self, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
@@ -44,12 +47,37 @@ class DenseStack:
         return out if self.bias is None else out + self.bias[experts]
 
 
+class QuantizedStack:
+    """The same, with the experts' rows one after another."""
+
+    def __init__(self, stack: Stack, device: torch.device, dtype: torch.dtype) -> None:
+        _, self.outputs, self.inputs = stack.weights.shape
+        self.weights = gather_quantized(stack.weights, device)
+        self.bias = None if stack.bias is None else stack.bias.to(device, dtype)
+
+    def multiply(self, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
+        """It asks which experts are chosen, so as to widen no others."""
+        out = x.new_empty(len(x), self.outputs)
+        for expert, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
+            if first < end:
+                own = self.weights[expert * self.outputs : (expert + 1) * self.outputs]
+                out[first:end] = QuantizedLinear(own, None)(x[first:end])
+        return out if self.bias is None else out + self.bias[experts]
+
+
+DeviceStack = DenseStack | QuantizedStack
+
+
+def on_device(stack: Stack, device: torch.device, dtype: torch.dtype) -> DeviceStack:
+    return (QuantizedStack if stack.weights.layout else DenseStack)(stack, device, dtype)
+
+
 class TorchMixture:
     def __init__(
         self,
         config: ExpertsConfig,
-        gate_up: DenseStack,
-        down: DenseStack,
+        gate_up: DeviceStack,
+        down: DeviceStack,
         scales: Tensor,
         activate: Callable[[Tensor], Tensor],
     ) -> None:

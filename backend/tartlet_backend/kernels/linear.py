@@ -1,30 +1,15 @@
 """Matrix products in torch. There is a class for each layout of the weights."""
 
-from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tartlet_backend.checkpoint.weights import StoredTensor
+from tartlet_backend.checkpoint.quantized import Quantized
 from tartlet_backend.kernels.operation import operation
 
-Matrix = Tensor | StoredTensor
-PART_NUMBERS = 1 << 20  # So much of a matrix is on its way at a time.
-
-
-def parts_of(matrix: Matrix) -> Iterable[Tensor]:
-    return matrix.split(max(1, PART_NUMBERS // matrix.shape[1] // 32) * 32)
-
-
-def gather(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Tensor:
-    whole = torch.empty(matrix.shape, dtype=dtype, device=device)
-    first = 0
-    for part in parts_of(matrix):
-        whole[first : first + len(part)] = part.to(device)
-        first += len(part)
-    return whole
+WIDE_NUMBERS = 1 << 22  # So many quantized weights are widened at a time.
 
 
 class Linear(Protocol):
@@ -75,9 +60,54 @@ class WideningLinear:
 
     @operation
     def __call__(self, x: Tensor) -> Tensor:
-        if len(x) < 6 or x.dtype == torch.float32:
+        has_instructions = x.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        if len(x) < 6 or x.dtype == torch.float32 or has_instructions:
             return functional.linear(x, self._weight, self._bias).to(self._result_dtype)
         wide = x.float()
         parts = [functional.linear(wide, part.float()) for part in self._weight.split(1024)]
         out = torch.cat(parts, -1)
         return (out if self._bias is None else out.add_(self._bias)).to(self._result_dtype)
+
+
+class QuantizedLinear:
+    """Widens the weights in each step, a slice at a time. That is exact, and slow."""
+
+    def __init__(self, weight: Quantized, bias: Tensor | None) -> None:
+        self._weight = weight
+        self._bias = bias
+
+    @operation
+    def __call__(self, x: Tensor) -> Tensor:
+        slices = self._weight.split(max(1, WIDE_NUMBERS // x.shape[1]))
+        wide = x.float()
+        out = torch.cat([functional.linear(wide, each.widen()) for each in slices], -1)
+        return (out if self._bias is None else out.add_(self._bias)).to(x.dtype)
+
+
+class Reordered:
+    """For weights whose columns are not in the order of the inputs."""
+
+    def __init__(self, linear: Linear, order: Tensor) -> None:
+        self._linear = linear
+        self._order = order
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear(_columns(x, self._order))
+
+
+class SideBySide:
+    def __init__(self, linears: list[Linear]) -> None:
+        self._linears = linears
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _concatenate(*(linear(x) for linear in self._linears))
+
+
+@operation
+def _columns(x: Tensor, order: Tensor) -> Tensor:
+    return x.index_select(1, order)
+
+
+@operation
+def _concatenate(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, 1)

@@ -10,21 +10,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from tartlet_backend.checkpoint.config import SILU, AttentionConfig, ExpertsConfig, ModelConfig
+from tartlet_backend.checkpoint.quantized import Quantized
+from tartlet_backend.checkpoint.stored import (
+    Matrix,
+    StoredTensor,
+    as_stored,
+    gather,
+    gather_quantized,
+)
 from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.kernels import draw, padded_attention
-from tartlet_backend.kernels.experts import DenseStack, Mixture, Stack, TorchMixture
+from tartlet_backend.kernels.experts import Mixture, Stack, TorchMixture, on_device
 from tartlet_backend.kernels.hook_operations import TorchOperations
 from tartlet_backend.kernels.linear import (
     DenseLinear,
     Linear,
-    Matrix,
     OneDnnLinear,
+    QuantizedLinear,
+    Reordered,
+    SideBySide,
     WideningLinear,
-    gather,
 )
 from tartlet_backend.kernels.operation import operation
 from tartlet_backend.plan import StepPlan
 from tartlet_backend.plan.readouts import Samplers
+
+LookUp = Callable[[Tensor], Tensor]  # From tokens to their rows of a table.
 
 
 class LoraSlots(NamedTuple):
@@ -49,6 +60,7 @@ class Kernels:
     """
 
     name = "torch"
+    rounds_inputs = False  # To bytes, for the products of quantized weights.
 
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.config = config
@@ -64,26 +76,53 @@ class Kernels:
 
     def linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         """Prepares a weight matrix, [outputs, inputs], for this device."""
-        weight = gather(weight, self.device, self.dtype)
+        weight = as_stored(weight)
+        if not weight.layout:
+            return self.dense_linear(weight, bias)
+        linear = self.quantized_linear(weight, bias)
+        return linear if weight.order is None else Reordered(linear, weight.order.to(self.device))
+
+    def dense_linear(self, weight: StoredTensor, bias: Tensor | None) -> Linear:
+        whole = gather(weight, self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.dtype)
         if self.device.type != "cpu":
-            return DenseLinear(weight, bias)
+            return DenseLinear(whole, bias)
         layout = OneDnnLinear if OneDnnLinear.supports(self.dtype) else WideningLinear
-        return layout(weight, bias, self.product_dtype)
+        return layout(whole, bias, self.product_dtype)
 
-    def tied_head(self, table: Matrix) -> tuple[Linear, Callable[[Tensor], Tensor]]:
-        """The head, and a function from tokens to their rows of the same memory."""
-        table = gather(table, self.device, self.dtype)
-        look_up = partial(table.index_select, 0)
+    def quantized_linear(self, weight: StoredTensor, bias: Tensor | None) -> Linear:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return self.multiplying(gather_quantized(weight, self.device), bias)
+
+    def multiplying(self, weight: Quantized, bias: Tensor | None) -> Linear:
+        """Both are on the device."""
+        return QuantizedLinear(weight, bias)
+
+    def side_by_side(self, linears: list[Linear]) -> Linear:
+        """For parts of one product whose layouts differ."""
+        return SideBySide(linears)
+
+    def table(self, table: StoredTensor) -> LookUp:
+        if table.layout:
+            return partial(_widened_rows, gather_quantized(table, self.device))
+        return partial(gather(table, self.device, self.weight_dtype(table.dtype)).index_select, 0)
+
+    def tied_head(self, table: StoredTensor) -> tuple[Linear, LookUp]:
+        """The head and the `table`, in the same memory."""
+        if table.layout:
+            quantized = gather_quantized(table, self.device)
+            return self.multiplying(quantized, None), partial(_widened_rows, quantized)
+        whole = gather(table, self.device, self.dtype)
+        look_up = partial(whole.index_select, 0)
         if self.device.type != "cpu":
-            return DenseLinear(table, None), look_up
-        return WideningLinear(table, None, self.product_dtype), look_up
+            return DenseLinear(whole, None), look_up
+        return WideningLinear(whole, None, self.product_dtype), look_up
 
     def mixture(
         self, config: ExpertsConfig, stacks: tuple[Stack, Stack], scales: Tensor
     ) -> Mixture:
         """`stacks` are the gates with the ups, and the downs. `scales` weigh each expert."""
-        gate_up, down = (DenseStack(x, config.total, self.device, self.dtype) for x in stacks)
+        gate_up, down = (on_device(stack, self.device, self.dtype) for stack in stacks)
         return TorchMixture(config, gate_up, down, scales, partial(Kernels.activate_and_mul, self))
 
     def by_token(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -206,6 +245,10 @@ class Kernels:
     def rms_norm(self, x: Tensor) -> Tensor:
         squares: Tensor = torch.linalg.vecdot(x, x).unsqueeze_(-1)
         return x * squares.div_(x.shape[-1]).add_(self.config.norm_eps).rsqrt_()
+
+
+def _widened_rows(table: Quantized, tokens: Tensor) -> Tensor:
+    return table[tokens].widen().contiguous()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
-from tartlet_backend.kernels.linear import gather
+from tartlet_backend.checkpoint.stored import rounded
 from tartlet_backend.kernels.operation import operation
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.layers.forward import Forward
@@ -23,8 +23,8 @@ class LayerInputs:
         self._width = config.layer_input_width
         total = config.layers * self._width
         table = scope.open("embed_tokens_per_layer.weight", config.vocab_rows, total)
-        self._table = gather(table, kernels.device, kernels.weight_dtype(table.dtype))
-        projection = scope.read("per_layer_model_projection.weight", total, config.hidden)
+        self._look_up = kernels.table(rounded(table, config.table_rounding))
+        projection = scope.open("per_layer_model_projection.weight", total, config.hidden)
         self._projection = kernels.linear(projection, None)
         self._norm = norm_weight(scope / "per_layer_projection_norm", config, self._width)
 
@@ -32,7 +32,7 @@ class LayerInputs:
         kernels = self._kernels
         projected = self._projection(embeddings.to(kernels.input_dtype)).float()
         by_layer = projected.reshape(len(tokens), -1, self._width) * embeddings.shape[1] ** -0.5
-        looked_up: Tensor = self._table.index_select(0, tokens).float() * self._width**0.5
+        looked_up: Tensor = self._look_up(tokens).float() * self._width**0.5
         return ((kernels.rms_norm(by_layer) * self._norm).flatten(1) + looked_up) / math.sqrt(2)
 
 

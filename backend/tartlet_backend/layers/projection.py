@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
-from tartlet_backend.checkpoint.weights import joined
+from tartlet_backend.checkpoint.stored import joined, rounded
 from tartlet_backend.layers.forward import Forward
 from tartlet_backend.layers.scope import ProductShape, Scope
 
@@ -14,9 +14,15 @@ class Projection:
 
     def __init__(self, scope: Scope, config: ModelConfig, inputs: int, **outputs: int) -> None:
         parts = outputs.items()
-        weight = joined([scope.open(f"{part}.weight", size, inputs) for part, size in parts])
+        weights = joined(scope.open(f"{part}.weight", size, inputs) for part, size in parts)
         bias = torch.cat([_bias(scope, config, part, size) for part, size in parts])
-        self._linear = scope.kernels.linear(weight, bias if bias.any() else None)
+        biases = bias.split([weight.shape[0] for weight in weights])
+        rounding = config.rounding if len(bias) > 1 else None  # A gate is too small to gain.
+        linears = [
+            scope.kernels.linear(rounded(weight, rounding), own if own.any() else None)
+            for weight, own in zip(weights, biases, strict=True)
+        ]
+        self._linear = scope.kernels.side_by_side(linears) if linears[1:] else linears[0]
         self._name = scope.full_name("+".join(outputs))
         sizes = {scope.full_name(part): size for part, size in parts}
         scope.products[self._name] = ProductShape(inputs, sizes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import Rotary
-from tartlet_backend.checkpoint.rotary import TRAINED, uses_long_factors
+from tartlet_backend.checkpoint.rotary import DIVISORS, TRAINED, uses_long_factors
 
 
 class Rope:
@@ -33,6 +33,8 @@ def _frequencies(rotary: Rotary, context_length: int) -> Tensor:
     if (kind := rope["rope_type"]) == "none":
         return torch.zeros(dims // 2)
     unscaled: Tensor = 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
+    if DIVISORS in rope:
+        unscaled /= torch.tensor(rope[DIVISORS])
     if kind == "longrope":
         factors = "long_factor" if uses_long_factors(rotary, context_length) else "short_factor"
         return unscaled / torch.tensor(rope[factors])

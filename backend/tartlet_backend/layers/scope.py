@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tartlet_backend.checkpoint.weights import StoredTensor, Weights
+from tartlet_backend.checkpoint.stored import StoredTensor
+from tartlet_backend.checkpoint.weights import Weights
 from tartlet_backend.kernels.reference import Kernels
 
 

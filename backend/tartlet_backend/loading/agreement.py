@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import AttentionConfig
+from tartlet_backend.checkpoint.layouts import Layout
+from tartlet_backend.checkpoint.stored import as_stored
 from tartlet_backend.graph.graph import checked_graph
 from tartlet_backend.graph.types import FLOAT, ModelSizes, Node
 from tartlet_backend.hooks.program import Program, run
@@ -22,6 +24,7 @@ from tartlet_backend.kernels.experts import Stack
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.kv.page import RESERVED_BLOCKS
 from tartlet_backend.layers.rope import Rope
+from tartlet_backend.loading.random_quantized import random_quantized
 from tartlet_backend.plan import StepPlan
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.plan.readouts import SAMPLER, Sampling
@@ -30,6 +33,7 @@ from tartlet_backend.sampling.arrays import LOGPROB
 
 # Of the largest error, as a share of the largest number. Rounding gives about a fifth of it.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+BYTES_TOLERANCE = 0.1  # For inputs that are rounded to bytes, which experts do twice.
 CPU = torch.device("cpu")
 SAMPLINGS = [
     Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=1),
@@ -72,6 +76,13 @@ def compare_operations(
     work["hook operations"] = cases.hook_operations
     for name, case in work.items():
         yield Comparison(name, TOLERANCE[kernels.dtype], partial(cases.difference, case))
+    tolerance = BYTES_TOLERANCE if kernels.rounds_inputs else TOLERANCE[kernels.dtype]
+    for layout in sorted(config.layouts):
+        work = {f"{layout.name} product": partial(cases.quantized_linear, layout)}
+        if config.experts:
+            work[f"{layout.name} experts"] = partial(cases.mixture, rows, layout)
+        for name, case in work.items():
+            yield Comparison(name, tolerance, partial(cases.difference, case))
 
 
 class _Cases:
@@ -138,6 +149,18 @@ class _Cases:
             kernels.linear(weight, bias)(x.to(kernels.device, kernels.input_dtype))
         ]
 
+    def quantized_linear(self, layout: Layout) -> Outputs:
+        x = self._random(79, 512)
+        weight = random_quantized(layout, 80, 512, self._generator)
+        bias = self._random(80)
+
+        def outputs(kernels: Kernels) -> list[Tensor]:
+            linear = kernels.linear(weight, bias)
+            given = x.to(kernels.device, kernels.input_dtype)
+            return [linear(given[:rows]) for rows in (1, 19, 79)]
+
+        return outputs
+
     def norm_in_place(self) -> Outputs:
         x = self._random(self._rows, self._config.hidden + 24)
         weight = self._random(self._config.hidden)
@@ -180,20 +203,17 @@ class _Cases:
         gate_up = 4 * self._random(self._rows, 2 * (self._config.intermediate or 64))
         return lambda kernels: [kernels.activate_and_mul(self._give(kernels, gate_up))]
 
-    def mixture(self, rows: int) -> Outputs:
+    def mixture(self, rows: int, layout: Layout | None = None) -> Outputs:
         """With few and narrow experts. A backend's warm-up compiles for the model's own."""
         assert self._config.experts
-        config = self._config.experts._replace(total=6, chosen=2, intermediate=72)
-        hidden = 200
+        hidden, width = (256, 256) if layout else (200, 72)
+        config = self._config.experts._replace(total=6, chosen=2, intermediate=width)
         x = self._random(rows, hidden)
         # Distinct, so that there is no tie.
         logits = torch.rand(rows, config.total, generator=self._generator).argsort() / 2
         x[1] = logits[1] = torch.nan  # It must reach no other row.
         shapes = (2 * config.intermediate, hidden), (hidden, config.intermediate)
-        gate_up, down = (
-            Stack(self._random(config.total, *shape) / 8, self._random(config.total, shape[0]))
-            for shape in shapes
-        )
+        gate_up, down = (self._stack(layout, config.total, *shape) for shape in shapes)
         scales = self._random(config.total)
 
         def outputs(kernels: Kernels) -> list[Tensor]:
@@ -272,6 +292,14 @@ class _Cases:
             return [bits, *results.T[LOGPROB:]]
 
         return outputs
+
+    def _stack(self, layout: Layout | None, count: int, outputs: int, inputs: int) -> Stack:
+        if layout:
+            rows = random_quantized(layout, count * outputs, inputs, self._generator)
+            weights = as_stored(rows.map(lambda x: x / 8 if x.is_floating_point() else x))
+        else:
+            weights = as_stored(self._random(count * outputs, inputs) / 8)
+        return Stack(weights._replace(shape=(count, outputs, inputs)), self._random(count, outputs))
 
     def _random(self, *shape: int) -> Tensor:
         """Float32 numbers that the kernels' own precision holds exactly."""

@@ -4,13 +4,17 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
 from tqdm import tqdm
 
 from tartlet_backend.checkpoint.config import ModelConfig, ModelError
-from tartlet_backend.checkpoint.weights import Weights
+from tartlet_backend.checkpoint.layouts import Q8_0, ROUNDINGS, RUN
+from tartlet_backend.checkpoint.quantization_config import read_quantization
+from tartlet_backend.checkpoint.quantized_weights import QuantizedWeights
+from tartlet_backend.checkpoint.weights import Weights, safetensors_entries
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.loading.device import (
     choose_device,
@@ -19,11 +23,12 @@ from tartlet_backend.loading.device import (
     explaining_memory,
 )
 from tartlet_backend.loading.folder import ModelFolder
+from tartlet_backend.loading.gguf_model import GgufModel
 from tartlet_backend.loading.text import describe_text
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.native import NativeDecoder
 from tartlet_backend.process import memory
-from tartlet_backend.protocol import BackendOptions
+from tartlet_backend.protocol import WIDE_WEIGHTS, BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -44,31 +49,74 @@ class Checkpoint(NamedTuple):
     decoder: Callable[[Kernels], Decoder]
 
     @staticmethod
-    def of(folder: ModelFolder, options: BackendOptions) -> "Checkpoint":
+    def of(model: ModelFolder | GgufModel, options: BackendOptions) -> "Checkpoint":
         """A model of the long tail is on its device from here on."""
-        text = describe_text(folder)
-        weights = Weights(folder.weight_files)
-        if not folder.config:
-            return _of_long_tail(folder, text, weights, options)
-        config = folder.config.serving(options.context_length)
-        return Checkpoint.native(config, text, weights, options.model)
+        if isinstance(model, GgufModel):
+            return _of_gguf(model, options)
+        if options.tokenizer:
+            raise ModelError("--tokenizer is for GGUF files, and it has its own. Leave it out.")
+        text = describe_text(model)
+        entries = safetensors_entries(model.weight_files)
+        quantization = read_quantization(model.settings)
+        weights = QuantizedWeights(entries, quantization) if quantization else Weights(entries)
+        if not model.config:
+            return _of_long_tail(model, text, weights, options)
+        return Checkpoint.native(model.config, text, weights, options)
 
     @staticmethod
     def native(
-        config: ModelConfig, text: pb.ModelInfo, weights: Weights, name: str
+        config: ModelConfig, text: pb.ModelInfo, weights: Weights, options: BackendOptions
     ) -> "Checkpoint":
+        config = _with_layouts(config.serving(options.context_length), weights, options)
+
         def decoder(kernels: Kernels) -> Decoder:
-            size = weights.size(lambda stored: kernels.weight_dtype(stored).itemsize)
-            _check_fits(size, kernels.device, kernels.dtype)
-            with _showing_progress(weights, name):
+            def itemsize(stored: torch.dtype) -> float:
+                if config.rounding:
+                    return (config.rounding.bits + 16 / RUN) / 8
+                return kernels.weight_dtype(stored).itemsize
+
+            _check_fits(weights.size(itemsize), kernels.device, kernels.dtype)
+            with _showing_progress(weights, options.model):
                 return NativeDecoder(config, weights, kernels)
 
         return Checkpoint(config, text, weights, decoder)
 
 
+def _with_layouts(config: ModelConfig, weights: Weights, options: BackendOptions) -> ModelConfig:
+    if not options.quantize:
+        return replace(config, layouts=frozenset(weights.layouts))
+    if weights.layouts:
+        raise ModelError(f"--quantize is {options.quantize}, but it is quantized. Leave it out.")
+    widths = [config.hidden, config.experts.intermediate if config.experts else config.intermediate]
+    widths += [layer.heads * layer.head_dim for layer in config.attention_kinds]
+    if odd := [width for width in widths if width % RUN]:
+        message = f"--quantize takes runs of {RUN}, and so skips the matrices of {odd[0]:,} inputs."
+        log.warning(WIDE_WEIGHTS, extra={"fields": {"model": options.model, "message": message}})
+    rounding = ROUNDINGS[options.quantize]
+    return replace(config, rounding=rounding, layouts=frozenset([rounding, Q8_0]))
+
+
+def _of_gguf(model: GgufModel, options: BackendOptions) -> Checkpoint:
+    weights = model.weights()
+    if weights.widened:
+        types = ", ".join(sorted({entry.dtype for entry in weights.widened}))
+        if options.quantize:
+            raise ModelError(
+                f"--quantize is {options.quantize}, but it is in {types}. Leave it out."
+            )
+        message = (
+            f"{len(weights.widened):,} tensors in {types} are widened to --dtype, and so take more "
+            "memory and time. Q4_K_M, Q5_K_M, Q6_K and Q8_0 files stay quantized."
+        )
+        log.warning(WIDE_WEIGHTS, extra={"fields": {"model": options.model, "message": message}})
+    return Checkpoint.native(model.config, model.describe_text(options.tokenizer), weights, options)
+
+
 def _of_long_tail(
     folder: ModelFolder, text: pb.ModelInfo, weights: Weights, options: BackendOptions
 ) -> Checkpoint:
+    if options.quantize:
+        raise ModelError("--quantize is for Tartlet's own families, and not for its. Leave it out.")
     # They need transformers.
     from tartlet_backend.loading.self_check import verify
     from tartlet_backend.long_tail.anatomy import study
@@ -107,7 +155,7 @@ def _in_units(size: int) -> str:
 @contextmanager
 def _showing_progress(weights: Weights, name: str) -> Iterator[None]:
     """A bar on a terminal, and elsewhere a line of the log now and then."""
-    total = weights.size()
+    total = sum(entry.size for entry in weights.entries.values())
     done = 0
     logged = time.monotonic()
 

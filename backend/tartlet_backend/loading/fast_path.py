@@ -43,6 +43,12 @@ def fast_kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
         return NumbaKernels(config, device, dtype) if NumbaKernels.supports(config, dtype) else None
 
 
+def logprob_tolerance(kernels: Kernels) -> float:
+    """Inputs that are rounded to bytes are about as coarse as those in bfloat16."""
+    rounds = kernels.config.layouts and kernels.device.type == "cpu"
+    return LOGPROB_TOLERANCE[torch.bfloat16 if rounds else kernels.dtype]
+
+
 def routes_by_rounding(config: ModelConfig, dtype: torch.dtype) -> bool:
     """Rounding may then give a token other experts, and so any result. Only a median tells."""
     if config.experts:
@@ -50,7 +56,7 @@ def routes_by_rounding(config: ModelConfig, dtype: torch.dtype) -> bool:
     else:  # The long tail has its config.json there.
         settings = config.own.get("text_config") or config.own
         chooses = any("expert" in name and value for name, value in settings.items())
-    return chooses and dtype != torch.float32
+    return chooses and (dtype != torch.float32 or bool(config.layouts))
 
 
 def verify_operations(kernels: Kernels, vocab_size: int) -> None:
@@ -68,7 +74,7 @@ def verify_replay(executor: ModelExecutor) -> None:
     """
     vector = np.linspace(-1, 1, executor.decoder.config.hidden, dtype=np.float32)
     variant = Variant(min(executor.variants.slotted, default=""), ((0, vector.tobytes()),))
-    tolerance = LOGPROB_TOLERANCE[executor.decoder.kernels.dtype]
+    tolerance = logprob_tolerance(executor.decoder.kernels)
     for variants, embeddings in ({}, {}), ({variant: [1, 2]}, {}), ({}, {1: vector.tobytes()}):
         step = partial(_three_rows, executor, variants, embeddings)
         samplings = [GREEDY, Sampling(temperature=1, top_p=0.9, top_k=5), GREEDY]

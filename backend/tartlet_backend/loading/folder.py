@@ -7,6 +7,8 @@ from typing import Any
 
 from tartlet_backend import long_tail
 from tartlet_backend.checkpoint.config import ModelConfig, ModelError, read_json
+from tartlet_backend.checkpoint.quantization_config import read_quantization
+from tartlet_backend.loading import hub
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -23,25 +25,13 @@ SMALL_FILES = [
 ]
 
 
-class ModelFolder:
-    """A folder that has all that a supported model needs."""
+class TextFolder:
+    """A folder with a tokenizer."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, vocab_rows: int) -> None:
         self.path = path
-        self.settings = read_json(path / "config.json")
-        self.config, self.vocab_rows = _read_config(path)  # The long tail has no config yet.
-        self.weight_files = [path / name for name in _weight_names(path)]
-        for file in self.weight_files:
-            if not file.exists():
-                raise ModelError(
-                    f"it has no {file.name}. Tartlet reads safetensors, not .bin or .gguf files: "
-                    "convert it with transformers' save_pretrained."
-                )
-        if (path / "adapter_config.json").exists() and any(path.glob("adapter_model.*")):
-            raise ModelError(
-                "it holds an adapter_config.json too, whose adapter transformers would add to it. "
-                "Move the adapter's files to a folder of their own, for --adapter."
-            )
+        self.vocab_rows = vocab_rows
+        self.settings = self.optional_json("config.json")
         if not (path / "tokenizer.json").exists():
             raise ModelError(
                 "it has no tokenizer.json. Write one with "
@@ -52,13 +42,49 @@ class ModelFolder:
         return read_json(self.path / name) if (self.path / name).exists() else {}
 
 
+class ModelFolder(TextFolder):
+    """A folder that has all that a supported model needs."""
+
+    def __init__(self, path: Path) -> None:
+        if not (path / WHOLE).exists() and not (path / INDEX).exists():
+            _point_to_gguf(path)
+        self.config, vocab_rows = _read_config(path)  # The long tail has no config yet.
+        self.weight_files = [path / name for name in _weight_names(path)]
+        for file in self.weight_files:
+            if not file.exists():
+                raise ModelError(
+                    f"it has no {file.name}. Tartlet reads safetensors, not .bin files: "
+                    "convert it with transformers' save_pretrained."
+                )
+        if (path / "adapter_config.json").exists() and any(path.glob("adapter_model.*")):
+            raise ModelError(
+                "it holds an adapter_config.json too, whose adapter transformers would add to it. "
+                "Move the adapter's files to a folder of their own, for --adapter."
+            )
+        super().__init__(path, vocab_rows)
+
+
 def open_folder(name: str) -> ModelFolder:
     path = Path(name).expanduser()
     if path.is_dir():
         return ModelFolder(path)
     if path.exists() or name.startswith((".", "/", "~")):
-        raise ModelError("it is not a folder. Give a model's folder, or its name on the hub.")
+        raise ModelError("it is not a folder or a GGUF file. Give one, or a name on the hub.")
     return _from_hub(name)
+
+
+def open_tokenizer(name: str, vocab_rows: int) -> TextFolder:
+    path = Path(name).expanduser()
+    if path.name == "tokenizer.json" and path.is_file():
+        path = path.parent
+    elif not path.is_dir():
+        path = hub.cached_folder(name, "tokenizer.json") or hub.fetch_small(name, SMALL_FILES)
+    return TextFolder(path, vocab_rows)
+
+
+def _point_to_gguf(path: Path) -> None:
+    if not any(path.glob("*.safetensors")) and (file := min(path.glob("*.gguf"), default=None)):
+        raise ModelError(f"it has no safetensors. Name one of its GGUF files, such as {file}.")
 
 
 def _read_config(path: Path) -> tuple[ModelConfig | None, int]:
@@ -66,8 +92,15 @@ def _read_config(path: Path) -> tuple[ModelConfig | None, int]:
     # It imports torch, which takes seconds that a mistyped name should not wait for.
     from tartlet_backend.models.families import FAMILIES, parse_config
 
-    if config := parse_config(raw):
+    config = parse_config(raw)
+    quantization = read_quantization(raw)
+    if config:
         return config, config.vocab_rows
+    if quantization:
+        raise ModelError(
+            f"it is quantized, and its family, {raw['model_type']!r}, is not among Tartlet's own. "
+            "Use the original checkpoint."
+        )
     if not long_tail.is_installed():
         raise ModelError(
             f"its family is {raw['model_type']!r}, and Tartlet's own are {', '.join(FAMILIES)}. "
@@ -93,35 +126,11 @@ def _weight_names(path: Path) -> list[str]:
 
 
 def _from_hub(name: str) -> ModelFolder:
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    try:
-        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-            with contextlib.suppress(ModelError):  # Whole in the cache: no network is needed.
-                return ModelFolder(Path(cached).parent)
-        disable_progress_bars()
-        path = Path(snapshot_download(name, allow_patterns=SMALL_FILES))
-        _read_config(path)  # Refuses before gigabytes are fetched.
-        print(f"downloading {name} (once)", file=sys.stderr)
-        enable_progress_bars()
-        weights = _weight_names(path)
-        snapshot_download(name, revision=path.name, allow_patterns=weights)
-        return ModelFolder(path)
-    except ModelError:
-        raise
-    except errors.GatedRepoError:
-        raise ModelError(
-            "it is gated. Accept its terms on huggingface.co, then set HF_TOKEN."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ModelError(
-            "there is no such folder, and no such model on the hub. "
-            "Check the name (OWNER/MODEL); a private model needs HF_TOKEN."
-        ) from None
-    except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ModelError(
-            f"it is not in the cache, and the download failed ({cause}). "
-            "Check the name and the network, or give a folder."
-        ) from None
+    if cached := hub.cached_folder(name, "config.json"):
+        with contextlib.suppress(ModelError):  # Whole in the cache: no network is needed.
+            return ModelFolder(cached)
+    path = hub.fetch_small(name, SMALL_FILES)
+    if "gguf" in name.lower() and not (path / "config.json").exists():
+        raise ModelError(f"it has no config.json. Name one of its GGUF files, as in {name}:Q4_K_M.")
+    _read_config(path)  # Refuses before gigabytes are fetched.
+    return ModelFolder(hub.fetch_weights(name, _weight_names(path), revision=path.name))

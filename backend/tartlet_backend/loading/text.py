@@ -5,12 +5,12 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from tartlet_backend.checkpoint.config import ModelError
-from tartlet_backend.loading.folder import ModelFolder
+from tartlet_backend.loading.folder import TextFolder
 from tartlet_backend.process.panics import panics_as_value_errors
 from tartlet_backend.protocol import backend_pb2 as pb
 
 
-def describe_text(folder: ModelFolder) -> pb.ModelInfo:
+def describe_text(folder: TextFolder) -> pb.ModelInfo:
     try:
         with panics_as_value_errors():
             tokenizer = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
@@ -27,7 +27,7 @@ def describe_text(folder: ModelFolder) -> pb.ModelInfo:
         ) from None
 
 
-def _describe(folder: ModelFolder, tokenizer: Tokenizer) -> pb.ModelInfo:
+def _describe(folder: TextFolder, tokenizer: Tokenizer) -> pb.ModelInfo:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = folder.optional_json("special_tokens_map.json") | {
@@ -90,7 +90,7 @@ def _bos_token(
     return named if settings.get("add_bos_token") else None
 
 
-def _chat_templates(folder: ModelFolder, configured: object) -> dict[str, str]:
+def _chat_templates(folder: TextFolder, configured: object) -> dict[str, str]:
     files = {file.stem: file for file in folder.path.glob("additional_chat_templates/*.jinja")}
     if (default := folder.path / "chat_template.jinja").exists():
         files["default"] = default

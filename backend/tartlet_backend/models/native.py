@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.stored import rounded
 from tartlet_backend.checkpoint.weights import Weights
-from tartlet_backend.kernels.linear import gather
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.layers.forward import Forward
 from tartlet_backend.layers.layer_inputs import LayerInputs
@@ -23,13 +23,13 @@ class NativeDecoder(Decoder):
         shape = config.vocab_rows, config.hidden
         block = FAMILIES[config.family].block
 
-        table = model.open("embed_tokens.weight", *shape)
+        table = rounded(model.open("embed_tokens.weight", *shape), config.table_rounding)
         if config.tied_embeddings and "lm_head.weight" not in root:
             self._head, self._look_up = kernels.tied_head(table)
         else:
-            rows = gather(table, kernels.device, kernels.weight_dtype(table.dtype))
-            self._look_up = lambda tokens: rows.index_select(0, tokens)
-            self._head = kernels.linear(root.open("lm_head.weight", *shape), None)
+            self._look_up = kernels.table(table)
+            head = rounded(root.open("lm_head.weight", *shape), config.table_rounding)
+            self._head = kernels.linear(head, None)
         self._layer_inputs = LayerInputs(model, config) if config.layer_input_width else None
         if self._layer_inputs:
             reason = "each of its layers also has an embedding of its own, which needs a token"

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 EMBEDDED = (1 << 32) - 1  # Stands among the tokens for an input embedding.
-SLOW_KERNELS = "serving on the slower torch kernels"  # An event of the log.
+# Events of the log.
+SLOW_KERNELS = "serving on the slower torch kernels"
+WIDE_WEIGHTS = "some weights are not quantized"
 
 
 class Feature(StrEnum):
@@ -52,6 +54,8 @@ class BackendOptions:
     kernels: str = "auto"
     array_memory: int | None = None  # In MiB.
     context_length: int | None = None
+    quantize: str | None = None
+    tokenizer: str | None = None
 
 
 @dataclass(frozen=True)

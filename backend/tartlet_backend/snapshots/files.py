@@ -46,7 +46,8 @@ def fingerprint(config: ModelConfig, weights: str, dtype: torch.dtype) -> dict[s
         ropes = [_rope(layer.rotary, config) for layer in config.attention]
         parts += [config.family, layers, ropes, config.activation, config.experts]
         parts += [config.embedding_scale, config.own]
-    return {
+    formats = ", ".join(sorted({layout.name for layout in config.layouts}))
+    return ({"format": formats} if formats else {}) | {
         "weights": weights,
         "config": xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode()),
         "dtype": str(dtype).removeprefix("torch."),

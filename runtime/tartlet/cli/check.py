@@ -14,7 +14,7 @@ from tartlet.config.values import matching
 from tartlet.daemon.supervisor import children
 
 Line = dict[str, Any]
-OWN_SETTINGS = {"device", "dtype", "threads", "context_length"}
+OWN_SETTINGS = {"device", "dtype", "threads", "context_length", "quantize", "tokenizer"}
 
 
 def add_commands(commands: Any) -> None:
@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
         dest="own_model",  # That of a config or a variable may need a download.
         metavar="M",
         type=checked(matching(".+", "a name or a folder")),
-        help="a name on the Hugging Face hub, or a folder (default: random weights)",
+        help="a folder, a GGUF file or a name on the hub (default: random weights)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     add_settings(parser, leave_out=SETTINGS.keys() - OWN_SETTINGS)

@@ -26,7 +26,19 @@ class Settings:
         (DEFAULT_MODEL,),
         values.models,
         "M",
-        "a name on the Hugging Face hub, or a folder; repeatable",
+        "a folder, a GGUF file, or on the hub OWNER/NAME or OWNER/NAME:Q4_K_M; repeatable",
+    )
+    quantize: str | None = _setting(
+        None,
+        matching("int8|int4", "int8 or int4"),
+        "FORMAT",
+        "int8 or int4: quantizes 16-bit weights as they load",
+    )
+    tokenizer: str | None = _setting(
+        None,
+        matching(".+", "a hub name or a folder"),
+        "M",
+        "for a GGUF file: the hub name or folder of the original model, to use its tokenizer",
     )
     adapter: tuple[str, ...] = _setting(
         (), values.adapters, "NAME=FOLDER", "a LoRA adapter in PEFT's format; repeatable"

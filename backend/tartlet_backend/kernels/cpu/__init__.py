@@ -1,6 +1,6 @@
 """The layers' operations on a CPU, in Numba. Each runs at once, or is noted for a recording."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import AttentionConfig, ExpertsConfig, ModelConfig
+from tartlet_backend.checkpoint.stored import StoredTensor
 from tartlet_backend.kernels.arrays import host_memory
 from tartlet_backend.kernels.cpu import cache, program, spans, threads
 from tartlet_backend.kernels.cpu.hook_operations import NumbaOperations
-from tartlet_backend.kernels.cpu.panels import PanelLinear, PanelMixture
+from tartlet_backend.kernels.cpu.machine_code import Target
+from tartlet_backend.kernels.cpu.panels import PanelLinear, PanelMixture, Product
+from tartlet_backend.kernels.cpu.quantized.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.spans import Spans
 from tartlet_backend.kernels.experts import Mixture, Stack
-from tartlet_backend.kernels.linear import Linear, Matrix
+from tartlet_backend.kernels.linear import Linear
 from tartlet_backend.kernels.operation import operation
-from tartlet_backend.kernels.reference import Kernels, LoraSlots
+from tartlet_backend.kernels.reference import Kernels, LookUp, LoraSlots
 from tartlet_backend.plan import Numbers, StepPlan
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.plan.readouts import Samplers
@@ -34,6 +37,9 @@ class NumbaKernels(Kernels):
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, device, dtype)
         native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        native &= not config.layouts  # Inputs that are rounded to bytes are not rounded twice.
+        self.rounds_inputs = bool(config.layouts)
+        self.instructions = InstructionSet.best_for(Target.of_this_machine())
         self.input_dtype = dtype if native else torch.float32
         self.product_dtype = torch.float32
         # With AMX, oneDNN's products are far ahead.
@@ -62,16 +68,26 @@ class NumbaKernels(Kernels):
         """Weights that are bfloat16 in the checkpoint stay so: widening them later is exact."""
         return stored if stored == torch.bfloat16 and self.has_own_products else self.dtype
 
-    def linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+    def dense_linear(self, weight: StoredTensor, bias: Tensor | None) -> Linear:
         if not self.has_own_products:
-            return super().linear(weight, bias)
-        return PanelLinear(self, weight, bias)
+            return super().dense_linear(weight, bias)
+        return PanelLinear([Product(self, weight, bias)])
 
-    def tied_head(self, table: Matrix) -> tuple[Linear, Callable[[Tensor], Tensor]]:
+    def quantized_linear(self, weight: StoredTensor, bias: Tensor | None) -> Linear:
+        assert self.input_dtype == torch.float32
+        return PanelLinear([Product(self, weight, bias)])
+
+    def side_by_side(self, linears: list[Linear]) -> Linear:
+        own = [linear for linear in linears if isinstance(linear, PanelLinear)]
+        if own != linears:
+            return super().side_by_side(linears)
+        return PanelLinear([product for linear in own for product in linear.products])
+
+    def tied_head(self, table: StoredTensor) -> tuple[Linear, LookUp]:
         if not self.has_own_products:
             return super().tied_head(table)
-        head = PanelLinear(self, table, None)
-        return head, head.look_up
+        head = Product(self, table, None)
+        return PanelLinear([head]), head.panels.look_up
 
     def mixture(
         self, config: ExpertsConfig, stacks: tuple[Stack, Stack], scales: Tensor
@@ -201,7 +217,7 @@ class NumbaKernels(Kernels):
         if size > len(self._slab):
             self._slab = host_memory(max(size, SLAB_BYTES))
         memory = self._slab[:size]
-        self._slab = self._slab[size:]
+        self._slab = self._slab[size + -size % 64 :]
         return memory
 
 

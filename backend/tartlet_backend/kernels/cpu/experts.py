@@ -66,7 +66,7 @@ def multiply(thread, threads, x, starts, weights, size, bias, out):
         # Panels don't divide evenly, so the threads take turns at the larger parts.
         part = (thread + expert) % threads
         products.multiply(
-            part, threads, x[own], panels, size, bias + expert * outputs * 4, out[own]
+            part, threads, x[own], panels, size, bias + expert * outputs * 4, out[own], outputs
         )
 
 

@@ -121,8 +121,8 @@ def _rows(left, size, x, where):
 
 
 @inner
-def multiply(thread, threads, x, weights, size, bias, out):
-    """`weights` and `bias` are addresses, and `size` is a weight's bytes. `out` is float32."""
+def multiply(thread, threads, x, weights, size, bias, out, outputs):
+    """Into the first columns of `out`. `weights` and `bias` are addresses. `size` is in bytes."""
     rows, inputs = x.shape
     x_stride = x.strides[0]
     out_stride = out.strides[0]
@@ -132,7 +132,7 @@ def multiply(thread, threads, x, weights, size, bias, out):
         end = min(first + block, rows)
         passes = -((first - end) // TALL)
         streams = passes == 1 and (WIDE or end - first <= 2)
-        for panel in thread_range(out.shape[1] // COLUMNS, thread, threads):
+        for panel in thread_range(outputs // COLUMNS, thread, threads):
             start = weights + panel * panel_bytes
             column = panel * COLUMNS * 4
             row = first

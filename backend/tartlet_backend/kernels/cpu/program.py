@@ -13,6 +13,7 @@ from tartlet_backend.kernels.cpu import (
     attention,
     experts,
     products,
+    quantized_products,
     rowwise,
     sampler,
     variants,
@@ -26,9 +27,10 @@ from tartlet_backend.sampling.arrays import RESULT_FIELDS
 
 NORM, NORM_IN_PLACE, SCALE, PRODUCT, ROPE, ATTEND, ACTIVATE = range(7)
 ROUTE, EXPERTS, COMBINE, LORA, STEER, MOVE_OUTPUT, PASSES, SAMPLE = range(7, 15)
+QUANTIZED, QUANTIZED_EXPERTS = range(15, 17)
 FIELDS = 15
 _ENDLESS = 1 << 32
-_NOT_COMPILED_IN = ("fusion", "hook_operations", "recording", "cache", "panels")
+_NOT_COMPILED_IN = ("fusion", "hook_operations", "recording", "cache", "panels", "machine_code")
 
 
 @inner
@@ -62,10 +64,29 @@ def _run(thread, threads, program, counters, rows, eps, spans, windows, like_x, 
             x, stride, width = given[:3]
             rowwise.scale(thread, threads, _view(x, rows, stride, floats), width, reals[3])
         elif code == PRODUCT:
-            x, out, panels, bias, inputs, outputs, size = given[:7]
+            x, out, panels, size, bias, inputs, outputs, stride, first = given[:9]
             source = _view(x, rows, inputs, like_x)
-            target = _view(out, rows, outputs, floats)
-            products.multiply(thread, threads, source, panels, size, bias, target)
+            target = _view(out + 4 * first, rows, stride, floats)
+            products.multiply(thread, threads, source, panels, size, bias, target, outputs)
+        elif code == QUANTIZED:
+            x, out, panels, layout, bias, inputs, outputs, stride, first, records = given[:10]
+            table = _view(layout, 1, _ENDLESS, counters)[0]
+            quantized_products.round_inputs(thread, threads, table, x, rows * inputs, records)
+            barrier()
+            sizes = rows, inputs, outputs
+            quantized_products.multiply(
+                thread, threads, table, sizes, records, panels, bias, out + 4 * first, 4 * stride
+            )
+        elif code == QUANTIZED_EXPERTS:
+            x, out, panels, layout, bias, inputs, outputs, starts, count, records = given[:10]
+            table = _view(layout, 1, _ENDLESS, counters)[0]
+            firsts = _view(starts, 1, count + 1, counters)[0]
+            numbers = firsts[count] * inputs
+            quantized_products.round_inputs(thread, threads, table, x, numbers, records)
+            barrier()
+            quantized_products.multiply_experts(
+                thread, threads, table, firsts, inputs, outputs, records, panels, bias, out
+            )
         elif code == ROPE:
             qkv, norms, cos, sin, slots, queries, kv = given[:7]
             stride, normed, rotating, projections, heads, kv_heads, dim = given[7:14]
@@ -119,7 +140,7 @@ def _run(thread, threads, program, counters, rows, eps, spans, windows, like_x, 
             target = _view(out, rows * chosen, width, like_x)
             experts.spread(thread, threads, _view(x, rows, width, like_x), pairs, target)
         elif code == EXPERTS:
-            x, out, panels, bias, inputs, outputs, size, starts, count = given[:9]
+            x, out, panels, size, bias, inputs, outputs, starts, count = given[:9]
             firsts = _view(starts, 1, count + 1, counters)[0]
             source = _view(x, firsts[count], inputs, like_x)
             target = _view(out, firsts[count], outputs, floats)

@@ -13,10 +13,13 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from tartlet_backend.checkpoint.config import AttentionConfig, ExpertsConfig, ModelConfig
+from tartlet_backend.checkpoint.quantized import Quantized
 from tartlet_backend.kernels.arrays import upload
-from tartlet_backend.kernels.experts import DenseStack, Mixture, Stack
+from tartlet_backend.kernels.experts import Mixture, Stack, on_device
 from tartlet_backend.kernels.gpu import attention, rowwise, sampler, variants
 from tartlet_backend.kernels.gpu.experts import TALL_FROM, TritonMixture
+from tartlet_backend.kernels.gpu.quantized import SHORT, TALL, TritonLinear
+from tartlet_backend.kernels.linear import Linear
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.plan import OFFSET, WINDOW_START, Numbers, StepPlan
 from tartlet_backend.plan.readouts import Samplers
@@ -53,12 +56,15 @@ class TritonKernels(Kernels):
             self._tensor_cores &= properties.major >= 8  # Triton uses no older ones.
         self._tilings: dict[tuple[AttentionConfig, int, bool], tuple[int, int]] = {}  # By variant.
 
+    def multiplying(self, weight: Quantized, bias: Tensor | None) -> Linear:
+        return TritonLinear(weight, bias, self.programs, self._tensor_cores)
+
     def mixture(
         self, config: ExpertsConfig, stacks: tuple[Stack, Stack], scales: Tensor
     ) -> Mixture:
-        gate_up, down = (DenseStack(x, config.total, self.device, self.dtype) for x in stacks)
+        gate_up, down = (on_device(stack, self.device, self.dtype) for stack in stacks)
         return TritonMixture(
-            config, gate_up, down, scales, self.activate_and_mul, self._tensor_cores
+            config, gate_up, down, scales, self.activate_and_mul, tensor_cores=self._tensor_cores
         )
 
     def prepare_attention(self, plan: StepPlan) -> Tiles:
@@ -215,8 +221,10 @@ class TritonKernels(Kernels):
         return [(1, 1), (tiles, 1), (1, 2), (1, tiles * self._height(config) + 1)]
 
     def warm_up_rows(self) -> list[int]:
-        experts = self.config.experts
-        return [1, 2, -(-TALL_FROM * experts.total // experts.chosen)] if experts else [1, 2]
+        counts = [1, 2, SHORT + 1, TALL + 1] if self.config.layouts else [1, 2]
+        if experts := self.config.experts:
+            counts.append(-(-TALL_FROM * experts.total // experts.chosen))
+        return counts
 
     def _height(self, config: AttentionConfig) -> int:
         """The rows of a tile of input. Each query head of each is a *lane*, with registers."""

@@ -3,36 +3,24 @@
 Every grid follows from the count of rows alone, so the host never waits and a graph can hold it.
 """
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tartlet_backend.checkpoint.config import ExpertsConfig
-from tartlet_backend.kernels.experts import DenseStack
+from tartlet_backend.kernels.experts import DenseStack, DeviceStack, TorchMixture
+from tartlet_backend.kernels.gpu.quantized import arguments_of, widened
 
 TALL_FROM = 16  # Pairs for each expert, on average, from which a tile has 64 and not 16.
 
 
-class TritonMixture:
-    def __init__(
-        self,
-        config: ExpertsConfig,
-        gate_up: DenseStack,
-        down: DenseStack,
-        scales: Tensor,
-        activate: Callable[[Tensor], Tensor],
-        tensor_cores: bool,
-    ) -> None:
-        self._config = config
-        self._gate_up = gate_up
-        self._down = down
-        self._scales = scales
-        self._activate = activate
+class TritonMixture(TorchMixture):
+    def __init__(self, *parts: Any, tensor_cores: bool) -> None:
+        super().__init__(*parts)
         self._tensor_cores = tensor_cores
-        self._block_e = triton.next_power_of_2(config.total)
+        self._block_e = triton.next_power_of_2(self._config.total)
 
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
         count, chosen, _, normalised = self._config
@@ -62,7 +50,7 @@ class TritonMixture:
         return out
 
     def _multiply(
-        self, x: Tensor, stack: DenseStack, members: Tensor, counts: Tensor, pairs_per_row: int
+        self, x: Tensor, stack: DeviceStack, members: Tensor, counts: Tensor, pairs_per_row: int
     ) -> Tensor:
         count, rows = members.shape
         pairs = rows * self._config.chosen
@@ -71,9 +59,15 @@ class TritonMixture:
         block_n = 64
         tiles = min(pairs, pairs // block_m + count)  # However the pairs fall.
         out = x.new_empty(pairs, stack.outputs)
+        block_k = (64 if is_tall else 128) if self._tensor_cores else 32
+        if isinstance(stack, DenseStack):
+            weights = {"dense": stack.weights, "EXPERT_STRIDE": stack.weights.stride(0)}
+            weights["ROW_STRIDE"] = stack.weights.stride(1)
+        else:
+            weights = arguments_of(stack.weights) | {"num_warps": 8}
+            block_k = min(block_k, 64)
         _grouped_product[tiles, triton.cdiv(stack.outputs, block_n)](
             x,
-            stack.weights,
             out if stack.bias is None else stack.bias,
             members,
             counts,
@@ -82,14 +76,13 @@ class TritonMixture:
             EXPERTS=count,
             INPUTS=stack.inputs,
             OUTPUTS=stack.outputs,
-            EXPERT_STRIDE=stack.weights.stride(0),
-            ROW_STRIDE=stack.weights.stride(1),
             PAIRS_PER_ROW=pairs_per_row,
             BIAS=stack.bias is not None,
             BLOCK_E=self._block_e,
             BLOCK_M=block_m,
             BLOCK_N=block_n,
-            BLOCK_K=(64 if is_tall else 128) if self._tensor_cores else 32,
+            BLOCK_K=block_k,
+            **weights,
         )
         return out
 
@@ -139,7 +132,6 @@ def _group(experts, members, counts, rows, CHOSEN: tl.constexpr, BLOCK: tl.const
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_product(
     x,
-    weights,
     bias,
     members,
     counts,
@@ -148,16 +140,31 @@ def _grouped_product(
     EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    EXPERT_STRIDE: tl.constexpr,
-    ROW_STRIDE: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     BIAS: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    dense=None,
+    EXPERT_STRIDE: tl.constexpr = 0,
+    ROW_STRIDE: tl.constexpr = 0,
+    codes=None,
+    scales=None,
+    multipliers=None,
+    offsets=None,
+    minimums=None,
+    BITS: tl.constexpr = 0,
+    BLOCK: tl.constexpr = 0,
+    GROUP: tl.constexpr = 0,
+    ZERO: tl.constexpr = 0,
+    MINIMUMS: tl.constexpr = False,
+    VALUES: tl.constexpr = 0,
 ):
-    """One program for each tile of one expert's pairs, and block of columns. Spare ones end."""
+    """One program for each tile of one expert's pairs, and block of columns. Spare ones end.
+
+    The weights are either `dense`, with two strides, or quantized as the arguments after them say.
+    """
     tile = tl.program_id(0)
     all_experts = tl.arange(0, BLOCK_E)
     tiles = tl.cdiv(tl.load(counts + all_experts, all_experts < EXPERTS, 0), BLOCK_M)
@@ -171,13 +178,21 @@ def _grouped_product(
         inside = column < OUTPUTS
         along = tl.arange(0, BLOCK_K)
         source = x + (pair // PAIRS_PER_ROW * INPUTS)[:, None] + along[None, :]
-        own = weights + expert.to(tl.int64) * EXPERT_STRIDE
-        own += column[None, :] * ROW_STRIDE + along[:, None]
+        if BITS == 0:
+            own = dense + expert.to(tl.int64) * EXPERT_STRIDE
+            own += column[None, :] * ROW_STRIDE + along[:, None]
         sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for first in range(0, INPUTS, BLOCK_K):
             within = first + along < INPUTS
             given = tl.load(source + first, real[:, None] & within[None, :], 0.0)
-            factors = tl.load(own + first, within[:, None] & inside[None, :], 0.0)
+            if BITS == 0:
+                factors = tl.load(own + first, within[:, None] & inside[None, :], 0.0)
+            else:
+                factors = widened(
+                    first, INPUTS, expert * OUTPUTS + column, inside, EXPERTS * OUTPUTS,
+                    codes, scales, multipliers, offsets, minimums,
+                    BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, BLOCK_K, BLOCK_N,
+                ).to(given.dtype)  # fmt: skip
             sums = tl.dot(given, factors, sums, input_precision="ieee")
         if BIAS:
             sums += tl.load(bias + expert * OUTPUTS + column, inside, 0.0).to(tl.float32)[None, :]

@@ -1,0 +1,79 @@
+"""Writes the function that rounds one block of inputs into a record."""
+
+from functools import reduce
+
+from tartlet_backend.kernels.cpu.machine_code import F32, I8, I16, I32, Code, Value, Vector
+from tartlet_backend.kernels.cpu.quantized.scheme import FP8_INPUT_FACTOR, Scheme
+from tartlet_backend.kernels.cpu.simd import multiply_add, splat
+
+# Added to a small float, this leaves the nearest integer in its lowest bits.
+ROUNDER = 1.5 * 2**23
+ROUNDER_BITS = 0x4B400000
+
+
+def write_rounding(scheme: Scheme, code: Code, source: Value, record: Value) -> None:
+    size = scheme.stretch
+    floats = Vector(F32, size)
+    integers = Vector(I32, size)
+    stretches = [code.read(floats, source, 4 * n) for n in range(0, scheme.layout.block, size)]
+    if scheme.layout.values == "fp8":
+        for number, x in enumerate(stretches):
+            code.write(code.fmul(x, floats(FP8_INPUT_FACTOR)), record, 4 * size * number)
+        return
+
+    peak = _peak(scheme, code, stretches)
+    code.write(code.fmul(peak, F32(1 / 127)), record, scheme.scale_at)
+    factor = splat(code, code.fdiv(F32(127), code.fadd(peak, F32(1e-30))), size)
+    rounded = []
+    for number, x in enumerate(stretches):
+        shifted = multiply_add(code, x, factor, floats(ROUNDER))
+        rounded.append(code.sub(code.bitcast(shifted, integers), integers(ROUNDER_BITS)))
+        code.write(code.trunc(rounded[-1], Vector(I8, size)), record, size * number)
+        if scheme.zero:
+            code.write(_start(scheme, code, rounded[-1]), record, scheme.starts_at + 4 * number)
+    if scheme.layout.has_minimums:
+        each = scheme.layout.group // size
+        for group in range(scheme.groups):
+            total = code.reduce("add", reduce(code.add, rounded[group * each :][:each]))
+            code.write(code.trunc(total, I16), record, scheme.sums_at + 2 * group)
+
+
+def _peak(scheme: Scheme, code: Code, stretches: list[Value]) -> Value:
+    """What becomes 127. It is NaN if any input is, since floats are compared by their bits."""
+    if scheme.shift:  # AVX2 adds two products in 16 bits. 255 times a sum of 128 fits.
+        stretches = stretches + [code.fadd(x, _partners(code, x)) for x in stretches]
+    kind = Vector(I32, scheme.stretch)
+    peak = kind(None)
+    for x in stretches:
+        magnitude = code.and_(code.bitcast(x, kind), kind(2**31 - 1))
+        peak = code.intrinsic(f"smax.v{kind.count}i32", kind, peak, magnitude)
+    return code.bitcast(code.reduce("smax", peak), F32)
+
+
+def _start(scheme: Scheme, code: Code, rounded: Value) -> Value:
+    factor = I32(-scheme.zero >> scheme.shift)
+    if not scheme.instructions.has_short_sums:
+        return code.mul(code.reduce("add", rounded), factor)
+    starts = Vector(I16, 2)(None)
+    for half in 0, 1:  # A lane's first short sum has two of each four inputs.
+        own = code.pick(rounded, [n for n in range(scheme.stretch) if n // 2 % 2 == half])
+        start = code.mul(code.reduce("add", own), factor)
+        if scheme.shift and half:
+            start = code.add(start, _lost_by_shifts(code, rounded))
+        starts = code.insert_element(starts, code.trunc(start, I16), I32(half))
+    return starts
+
+
+def _lost_by_shifts(code: Code, rounded: Value) -> Value:
+    """The mean of what shifts by three bits cut from a run's 16 pairs, in units of what remains.
+
+    If g is the greatest divisor of 8 and both inputs, a pair's lowest bits are any multiple of g
+    below 8. Their mean is (8 - g) / 2.
+    """
+    bits = code.or_(code.or_(rounded, _partners(code, rounded)), rounded.type(8))
+    twice_the_divisors = code.reduce("add", code.and_(bits, code.neg(bits)))
+    return code.ashr(code.sub(I32(32 * 8 + 15), twice_the_divisors), I32(5))
+
+
+def _partners(code: Code, vector: Value) -> Value:
+    return code.pick(vector, [lane ^ 1 for lane in range(vector.type.count)])
