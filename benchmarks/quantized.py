@@ -15,8 +15,8 @@ import on_transformers
 import random_model
 from cpu import EXPERTS, TEXT, THREADS, Row, Table
 from harness import INFERLETS, daemon, parse_options, peak_memory, report
+from tartlet_backend.kernels.cpu.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.machine_code import Target
-from tartlet_backend.kernels.cpu.quantized.instructions import InstructionSet
 
 DENSE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FILES = [(DENSE, "Q4_K_M"), (DENSE, "Q8_0"), (EXPERTS, "Q4_K_M")]
@@ -66,7 +66,7 @@ def exact_model(name: str, file: Path) -> torch.nn.Module:
 
 class QuantizedTable(Table):
     def quantized_rows(self, file: Path, floor: int) -> Iterator[Row]:
-        """`floor` is a backend's peak memory with a tiny model."""
+        """`floor` is a backend's peak memory with a tiny quantized model."""
         one, many, prefill = targets(self.model, self.setups[0].weights)
         yield self.decode(streams=1, steps=32, target=one)
         yield self.decode(streams=16, steps=8, target=many)
@@ -115,7 +115,7 @@ def tiny_peak() -> int:
         random_model.make(
             random_model.QWEN3_06B | sizes | {"vocab_size": 20000}, Path(folder), "cpu"
         )
-        with daemon(folder, device="cpu", threads=THREADS) as client:
+        with daemon(folder, device="cpu", threads=THREADS, quantize="int4") as client:
             client.run(INFERLETS / "first_token.py", prompt=[1, 2, 3])
             return peak_memory(client.status()["models"][0]["backend_pid"])
 

@@ -29,6 +29,7 @@ def main() -> None:
 
         spool = Spool(Path(where.folder), shares_disk=where.address.startswith("unix:"))
         engine, info, _ = load(Checkpoint.of(model, options), options, spool)
+        del model  # A GGUF file's vocabulary takes tens of megabytes.
     except DeviceLost:
         return parent.report(needs_torch_kernels=True)
     except (ModelError, OSError) as error:

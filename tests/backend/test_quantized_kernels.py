@@ -11,23 +11,22 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from devices import GPU, TRITON
 from tartlet_backend.check.random_model import CONFIG
 from tartlet_backend.checkpoint import layouts
+from tartlet_backend.checkpoint.blocks import FORMATS
 from tartlet_backend.checkpoint.config import ExpertsConfig
-from tartlet_backend.checkpoint.gguf.blocks import READERS, read_blocks
-from tartlet_backend.checkpoint.quantized import pack_rows, round_to
-from tartlet_backend.checkpoint.stored import as_stored
-from tartlet_backend.kernels.cpu import NumbaKernels
+from tartlet_backend.checkpoint.quantized import Blocks, pack_rows, round_to, widen
+from tartlet_backend.checkpoint.stored import StoredTensor, as_stored
+from tartlet_backend.kernels.cpu import NumbaKernels, instructions
+from tartlet_backend.kernels.cpu.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.machine_code import Target, assembly
-from tartlet_backend.kernels.cpu.quantized import instructions
-from tartlet_backend.kernels.cpu.quantized.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.quantized.scheme import Scheme
 from tartlet_backend.kernels.cpu.quantized.weights import functions_of
 from tartlet_backend.kernels.reference import Kernels
-from tartlet_backend.loading.agreement import compare_operations
+from tartlet_backend.loading.agreement import compare_quantized
 from tartlet_backend.loading.random_quantized import random_quantized
 from tartlet_backend.models.families import parse_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter.
-ALL = [*READERS, layouts.fp8(128)]
+ALL = [*FORMATS, layouts.fp8(128)]
 ALL += [layouts.with_zero_points(4, 128, True), layouts.with_zero_points(8, 32, False)]
 each_layout = pytest.mark.parametrize("layout", ALL, ids=lambda layout: layout.name)
 HERE = Target.of_this_machine()
@@ -53,14 +52,19 @@ def error(found, x, weight, bias=0):
     return float((found.cpu() - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("layout", READERS, ids=lambda layout: layout.name)
+@pytest.mark.parametrize("layout", FORMATS, ids=lambda layout: layout.name)
 def test_any_bytes_are_read_as_the_gguf_package_reads_them(layout):
     kind = GGMLQuantizationType[layout.name]
     data = np.random.default_rng(0).integers(0, 255, (41, 3 * GGML_QUANT_SIZES[kind][1]), np.uint8)
     expected = quants.dequantize(data, kind)
     real = np.isfinite(expected)
     assert real.mean() > 0.9
-    np.testing.assert_array_equal(read_blocks(layout, data).widen().numpy()[real], expected[real])
+    blocks = Blocks(layout, torch.from_numpy(data))
+    stored = StoredTensor(expected.shape, torch.float32, lambda _: [blocks[:9], blocks[9:]], layout)
+    _, look_up = kernels_for(layout).tied_head(stored)  # It has its own way to repack them.
+    for found in widen(blocks), look_up(torch.arange(41)):
+        # MXFP4's smallest scale, 2**-127, becomes zero.
+        np.testing.assert_allclose(found.numpy()[real], expected[real], rtol=0, atol=1e-37)
 
 
 @pytest.mark.parametrize("layout", layouts.ROUNDINGS.values(), ids=layouts.ROUNDINGS)
@@ -134,12 +138,12 @@ def test_parts_of_any_layouts_and_sizes_lie_side_by_side():
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else "",
 )
-@pytest.mark.parametrize("layout", [layouts.Q4_K, layouts.MXFP4], ids=lambda layout: layout.name)
+@each_layout
 def test_it_compiles_for_other_processors_to_their_instructions(layout, target, instruction):
     target = Target(*target)
-    rounding, *_, tile = functions_of(Scheme(layout, InstructionSet.best_for(target)))
+    rounding, tile, *_ = functions_of(Scheme(layout, InstructionSet.best_for(target)))
     text = assembly([rounding, tile], target)
-    assert re.search(instruction, text)
+    assert re.search("mul|fma|fmla" if layout.values == "fp8" else instruction, text)
     assert not re.search(r"^\s*(callq?|bl|blr)\s", text, re.MULTILINE), "it needs no library"
 
 
@@ -152,7 +156,7 @@ def test_products_and_experts_pass_the_check_at_the_start(layout, kernels):
 
         kind, device = TritonKernels, "cuda" if GPU else "cpu"
     own = kernels_for(layout, kind, device, experts=ExpertsConfig(6, 2, 256))
-    checks = [each for each in compare_operations(own, 100) if layout.name in each.name]
+    checks = list(compare_quantized(own))
     assert len(checks) == 2
     # The interpreter is slow, and experts widen their weights with the same code.
     skips_experts = kernels == "triton" and not GPU and layout.name not in ("Q4_K", "MXFP4")

@@ -30,7 +30,8 @@ def test_compiled_operations_are_one_segment_whose_buffers_serve_all_layers(llam
 
 
 @pytest.mark.parametrize(
-    ("declined", "count"), [(["activate_and_mul"], 5), (["add_and_norm"], 9), (["linear"], 17)]
+    ("declined", "count"),
+    [(["activate_and_mul"], 5), (["add_and_norm"], 9), (["dense_linear"], 17)],
 )
 def test_an_operation_that_is_left_to_torch_is_a_segment(llama, declined, count, monkeypatch):
     for name in declined:

@@ -14,10 +14,12 @@ import torch
 from tartlet_backend import long_tail
 from tartlet_backend.check import steps
 from tartlet_backend.check.random_model import random_checkpoint
+from tartlet_backend.checkpoint.blocks import FORMATS
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.checkpoint.layouts import fp8, with_zero_points
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.loading import fast_path
-from tartlet_backend.loading.agreement import compare_operations
+from tartlet_backend.loading.agreement import Comparison, compare_operations, compare_quantized
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.device import (
     choose_device,
@@ -35,6 +37,7 @@ from tartlet_backend.snapshots.spool import Spool
 
 Line = dict[str, Any]
 OPERATION_SIZES = (37, 600)  # Rows, and the context that they attend to.
+EACH_KIND = frozenset([*FORMATS, fp8(128), with_zero_points(4, 128, is_half=True)])  # Of layout.
 MEAN_SHARE = 0.25  # Of the tolerance for one token, what the mean over a scenario may have.
 
 
@@ -60,7 +63,11 @@ def compare(
     options = replace(options, eager=True, **sizes)
     spool = Spool(folder, shares_disk=False)
     with explaining_memory(device):
-        yield from _operations(kernels, checkpoint.text.vocab_size)
+        vocab_size = checkpoint.text.vocab_size
+        yield from _operations(kernels, compare_operations(kernels, vocab_size, *OPERATION_SIZES))
+        if not files:
+            others = replace(checkpoint.config, layouts=EACH_KIND - checkpoint.config.layouts)
+            yield from _operations(kernels, compare_quantized(type(kernels)(others, device, dtype)))
         played = yield from _play(
             steps.Scenarios(build(checkpoint, kernels, options, spool)), device
         )
@@ -79,8 +86,7 @@ def compare(
             yield _beside_transformers(files, transcripts, reference)
 
 
-def _operations(kernels: Kernels, vocab_size: int) -> Iterator[Line]:
-    comparisons = compare_operations(kernels, vocab_size, *OPERATION_SIZES)
+def _operations(kernels: Kernels, comparisons: Iterator[Comparison]) -> Iterator[Line]:
     for name, tolerance, difference in comparisons:
         name = f"{kernels.name} kernel: {name}"
         try:

@@ -4,12 +4,24 @@
 
 A *block* of a row's weights shares a scale and an offset, which are floats. A *group* within it
 shares a multiplier and a minimum, which are small integers.
+
+The codes of a *run* of 32 weights take `bits` words, whose byte k is about inputs k, 4 + k, ...:
+
+- With 8 bits, word n has inputs 4n to 4n + 3.
+- Otherwise words 0 to 3 have the lowest four bits: of inputs 0 to 15 in their low nibbles, and of
+  inputs 16 to 31 in their high ones. The words after them have the remaining bits, lowest first.
 """
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any, Literal, NamedTuple
 
-RUN = 32  # Codes are packed so many at a time. A block is one or more runs.
+RUN = 32  # A block is one or more runs.
+EACH_BYTE = 0x01010101
+NIBBLES = 15 * EACH_BYTE
+Word = Any  # Of 32 bits: anything that has the operators of integers.
 
 
 class Layout(NamedTuple):
@@ -20,7 +32,7 @@ class Layout(NamedTuple):
     zero: int = 0
     has_minimums: bool = False  # And offsets.
     scale_type: Literal["float16", "bfloat16", "float32"] = "float16"
-    # A code's value: itself, twice a float of 4 bits (E2M1), or a float of 8 bits (E4M3).
+    # A code's value: itself, a float of 4 bits (E2M1), or a float of 8 bits (E4M3).
     values: Literal["integer", "fp4", "fp8"] = "integer"
 
     @property
@@ -57,3 +69,13 @@ def with_zero_points(bits: int, width: int, is_half: bool) -> Layout:
     block = math.gcd(width, 128)
     zero = 128 if bits == 8 else 0  # So that a minimum fits in a signed byte.
     return Layout(f"INT{bits}", bits, block, block, zero, True, "float16" if is_half else "float32")
+
+
+def pack_run(low: Sequence[Word], bits: int, high: Sequence[Word] = ()) -> list[Word]:
+    """From eight words with a code's lowest four bits in each byte, and eight with its others."""
+    words = [low[n] | low[4 + n] << 4 for n in range(4)]
+    extra = bits - 4
+    for number in range(extra):
+        own = high[8 * number // extra :][: 8 // extra]
+        words.append(reduce(or_, (x << extra * n for n, x in enumerate(own))))
+    return words

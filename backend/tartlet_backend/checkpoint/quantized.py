@@ -1,26 +1,19 @@
 """A quantized matrix in memory, and the definition of what it stands for.
 
 It is a few *planes*, each [numbers, rows], so that a vector can hold one number of several rows.
-The codes of a run of 32 weights take `bits` words, in which byte k is about inputs k, 4 + k, ...:
-
-- With 8 bits, word n has inputs 4n to 4n + 3.
-- Otherwise words 0 to 3 have the lowest four bits: of inputs 0 to 15 in their low nibbles, and of
-  inputs 16 to 31 in their high ones. The words after them have the remaining bits, lowest first.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
-from tartlet_backend.checkpoint.layouts import RUN, Layout
+from tartlet_backend.checkpoint.blocks import planes_of
+from tartlet_backend.checkpoint.layouts import NIBBLES, RUN, Layout, pack_run
 
-Words = NDArray[np.uint32]
-EACH_BYTE = 0x01010101
 FP4_MAGNITUDES = 0xC8643210  # Doubled, with that of code n in nibble n. The fourth bit is the sign.
 
 
@@ -68,53 +61,65 @@ class Quantized:
         return (weights if self.order is None else weights[self.order.argsort()]).T
 
 
-Rows = Tensor | Quantized
+@dataclass(frozen=True)
+class Blocks:
+    """The same, as GGUF stores it. A CPU's kernels repack it without the planes in between."""
+
+    layout: Layout
+    data: Tensor  # [rows, bytes]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Blocks":
+        return Blocks(self.layout, self.data[rows])
+
+
+Rows = Tensor | Quantized | Blocks
+
+
+def as_planes(rows: Rows) -> Quantized:
+    if isinstance(rows, Blocks):
+        return Quantized(rows.layout, planes_of(rows.layout, rows.data.numpy()))
+    assert isinstance(rows, Quantized)
+    return rows
 
 
 def widen(rows: Rows) -> Tensor:
-    return rows.widen() if isinstance(rows, Quantized) else rows
+    return rows if isinstance(rows, Tensor) else as_planes(rows).widen()
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
-    """They have one layout."""
-    quantized = [part for part in parts if isinstance(part, Quantized)]
-    if not quantized:
+    """They are of one kind and layout."""
+    first = parts[0]
+    if isinstance(first, Tensor):
         return torch.cat(list(map(widen, parts)))
-    first = quantized[0]
-    planes = {name: torch.cat([x.planes[name] for x in quantized], 1) for name in first.planes}
+    if isinstance(first, Blocks):
+        return Blocks(first.layout, torch.cat([cast(Blocks, part).data for part in parts]))
+    planes = {
+        name: torch.cat([as_planes(x).planes[name] for x in parts], 1) for name in first.planes
+    }
     return replace(first, planes=planes)
 
 
-def transposed(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy, for which torch is several times as fast as NumPy."""
-    signed = torch.from_numpy(np.ascontiguousarray(array).view(f"i{array.itemsize}"))
-    return signed.T.contiguous().numpy().view(array.dtype)
-
-
-def pack(codes: Words, bits: int) -> Tensor:
-    """The plane of codes. They come one to a byte: [inputs / 4, rows]."""
-    rows = codes.shape[-1]
-    runs: NDArray[Any] = codes.reshape(-1, RUN // 4, rows)
-    if bits < 8:
-        low = runs & 15 * EACH_BYTE if bits > 4 else runs
-        words = [low[:, :4] | low[:, 4:] << 4]
-        if extra := bits - 4:
-            high = (runs >> 4 & 15 * EACH_BYTE).reshape(len(runs), extra, -1, rows)
-            high <<= np.arange(0, 8, extra, dtype=np.uint32)[:, None]
-            words.append(np.bitwise_or.reduce(high, 2))
-        runs = np.concatenate(words, 1) if extra else words[0]
-    return torch.from_numpy(runs.reshape(-1, rows).view(np.int32))
+def with_zero_rows(rows: Rows, count: int) -> Rows:
+    if not count:
+        return rows
+    if isinstance(rows, Quantized):
+        return rows.map(lambda plane: functional.pad(plane, (0, count)))
+    if isinstance(rows, Blocks):
+        return Blocks(rows.layout, functional.pad(rows.data, (0, 0, 0, count)))
+    return functional.pad(rows, (0, 0, 0, count))
 
 
 def pack_rows(codes: Tensor, bits: int) -> Tensor:
-    """The same, from bytes: [rows, inputs]."""
-    return pack(transposed(codes.contiguous().numpy().view(np.uint32)), bits)
-
-
-def powers_of_two(exponents: Tensor) -> Tensor:
-    """The scales of MXFP4, from their bytes (E8M0). They are halved, as its values are doubled."""
-    scales = torch.exp2(exponents.double() - 128).where(exponents != 255, torch.nan)
-    return scales.to(torch.bfloat16)
+    """The plane of codes, from one to a byte: [rows, inputs]."""
+    words = codes.contiguous().view(torch.int32).T.contiguous()
+    if bits == 8:
+        return words
+    runs = words.unflatten(0, (-1, RUN // 4)).transpose(0, 1)
+    low, high = (runs & NIBBLES, runs >> 4 & NIBBLES) if bits > 4 else (runs, runs[:0])
+    return torch.stack(pack_run(low.unbind(), bits, high.unbind()), 1).flatten(0, 1)
 
 
 def round_to(layout: Layout, rows: Tensor) -> Quantized:
@@ -146,6 +151,6 @@ def _values(layout: Layout, codes: Tensor) -> Tensor:
     if layout.values == "fp8":
         return codes.view(torch.float8_e4m3fn).float()
     if layout.values == "fp4":
-        magnitudes = (FP4_MAGNITUDES >> 4 * (codes & 7).long() & 15).float()
+        magnitudes = (FP4_MAGNITUDES >> 4 * (codes & 7).long() & 15) / 2
         return magnitudes.where(codes < 8, -magnitudes)
     return codes.float().sub_(layout.zero)

@@ -14,9 +14,9 @@ from tartlet_backend.checkpoint import layouts
 from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.checkpoint.layouts import MXFP4, RUN, Layout
 from tartlet_backend.checkpoint.quantization_config import Quantization
-from tartlet_backend.checkpoint.quantized import Quantized, pack_rows, powers_of_two
+from tartlet_backend.checkpoint.quantized import Quantized, pack_rows
 from tartlet_backend.checkpoint.stored import StoredTensor
-from tartlet_backend.checkpoint.weights import FLOATS, Entry, Weights, checked
+from tartlet_backend.checkpoint.weights import FLOATS, Entry, Weights, not_finite
 
 # Scales for engines that also round activations and KV to FP8.
 _NOT_FOR_WEIGHTS = ("input_scale", "input_scale_ub", "activation_scale", "k_scale", "v_scale")
@@ -89,7 +89,7 @@ class QuantizedWeights(Weights):
                 row = number * rows + torch.arange(len(data))
                 planes = {"scales": grid[row // outputs, row % outputs // height, columns]}
                 planes["codes"] = pack_rows(torch.from_numpy(data), 8)
-                yield checked(Quantized(layout, planes), entry)
+                yield _checked(Quantized(layout, planes), entry)
 
         return StoredTensor(shape, torch.float32, split, layout)
 
@@ -101,9 +101,9 @@ class QuantizedWeights(Weights):
         def split(rows: int) -> Iterator[Quantized]:
             parts = self._rows(f"{name}_blocks", rows, 2), self._rows(f"{name}_scales", rows)
             for pairs, exponents in (map(torch.from_numpy, x) for x in zip(*parts, strict=True)):
-                planes = {"scales": powers_of_two(exponents.T)}
+                planes = {"scales": (exponents.T.short() << 7).view(torch.bfloat16)}
                 planes["codes"] = pack_rows(_fields(pairs, 4), 4)
-                yield checked(Quantized(MXFP4, planes), entry)
+                yield _checked(Quantized(MXFP4, planes), entry)
 
         return StoredTensor(shape, torch.float32, split, MXFP4)
 
@@ -165,7 +165,7 @@ class QuantizedWeights(Weights):
                 planes = dict.fromkeys(("scales", "offsets"), scales[of_block, own])
                 planes["minimums"] = minimums[of_block, own]
                 planes["codes"] = pack_rows(codes if order is None else codes[:, order], bits)
-                yield checked(Quantized(layout, planes, order), entry)
+                yield _checked(Quantized(layout, planes, order), entry)
 
         return StoredTensor(shape, torch.float32, split, layout, order)
 
@@ -191,6 +191,12 @@ class QuantizedWeights(Weights):
             raise ModelError(f"{entry.name} is {entry.dtype}, and not a float of 16 or 32 bits.")
         (data,) = self._rows(name, entry.size)
         return torch.from_numpy(data).view(dtype).view(entry.shape)
+
+
+def _checked(rows: Quantized, entry: Entry) -> Quantized:
+    if not rows.planes["scales"].isfinite().all():
+        raise not_finite(entry)
+    return rows
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:

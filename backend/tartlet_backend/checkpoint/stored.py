@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tartlet_backend.checkpoint.layouts import RUN, Layout
-from tartlet_backend.checkpoint.quantized import Quantized, Rows, concatenate, round_to, widen
+from tartlet_backend.checkpoint.quantized import (
+    Quantized,
+    Rows,
+    as_planes,
+    concatenate,
+    round_to,
+    widen,
+    with_zero_rows,
+)
 
 PART_NUMBERS = 1 << 20  # So much of a matrix is on its way at a time.
 
@@ -28,7 +35,7 @@ class StoredTensor(NamedTuple):
         return math.prod(self.shape[:-2])
 
 
-Matrix = Rows | StoredTensor
+Matrix = Tensor | Quantized | StoredTensor
 
 
 def as_stored(matrix: Matrix) -> StoredTensor:
@@ -41,7 +48,8 @@ def as_stored(matrix: Matrix) -> StoredTensor:
 
 
 def parts_of(matrix: StoredTensor) -> Iterator[Rows]:
-    return matrix.split(max(1, PART_NUMBERS // matrix.shape[-1] // 32) * 32)
+    numbers = PART_NUMBERS * (4 if matrix.layout else 1)
+    return matrix.split(max(1, numbers // matrix.shape[-1] // 32) * 32)
 
 
 def joined(parts: Iterable[StoredTensor]) -> list[StoredTensor]:
@@ -87,8 +95,7 @@ def gather_quantized(matrix: StoredTensor, device: torch.device) -> Quantized:
     }
     first = 0
     for part in parts_of(matrix):
-        assert isinstance(part, Quantized)
-        for name, plane in part.planes.items():
+        for name, plane in as_planes(part).planes.items():
             planes[name][:, first : first + len(part)] = plane.to(device)
         first += len(part)
     return Quantized(layout, planes)
@@ -104,20 +111,12 @@ def in_panels(weight: StoredTensor, width: int) -> Iterator[tuple[slice, Rows]]:
         seen += len(part)
         rows = concatenate([*waiting, part]) if waiting else part
         if not seen % outputs:
-            rows = _padded(rows, -len(rows) % width)
+            rows = with_zero_rows(rows, -len(rows) % width)
         count = len(rows) // width
         waiting = [rows[count * width :]] if len(rows) % width else []
         if count:
             yield slice(panel, panel + count), rows[: count * width]
         panel += count
-
-
-def _padded(rows: Rows, more: int) -> Rows:
-    if not more:
-        return rows
-    if isinstance(rows, Quantized):
-        return rows.map(lambda plane: functional.pad(plane, (0, more)))
-    return functional.pad(rows, (0, 0, 0, more))
 
 
 def _are_alike(first: StoredTensor, second: StoredTensor) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.checkpoint.layouts import Layout
-from tartlet_backend.checkpoint.quantized import Quantized, widen
+from tartlet_backend.checkpoint.quantized import widen
 from tartlet_backend.checkpoint.stored import StoredTensor
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -133,13 +133,10 @@ class Weights:
             yield data.reshape(-1, row_bytes)
 
 
-def checked(rows: Quantized, entry: Entry) -> Quantized:
-    floats = (plane for plane in rows.planes.values() if plane.is_floating_point())
-    if not all(plane.sum(dtype=torch.float32).isfinite() for plane in floats):
-        raise ModelError(
-            f"{entry.file.name} is damaged: a scale of {entry.name} is not finite. Fetch it again."
-        )
-    return rows
+def not_finite(entry: Entry) -> ModelError:
+    return ModelError(
+        f"{entry.file.name} is damaged: a scale of {entry.name} is not finite. Fetch it again."
+    )
 
 
 def safetensors_entries(files: list[Path]) -> list[tuple[str, Entry]]:

@@ -76,11 +76,18 @@ def compare_operations(
     work["hook operations"] = cases.hook_operations
     for name, case in work.items():
         yield Comparison(name, TOLERANCE[kernels.dtype], partial(cases.difference, case))
+    yield from compare_quantized(kernels)
+
+
+def compare_quantized(kernels: Kernels) -> Iterator[Comparison]:
+    """For each of the config's layouts."""
+    config = kernels.config
+    cases = _Cases(kernels, vocab_size=0, rows=0, context=0)
     tolerance = BYTES_TOLERANCE if kernels.rounds_inputs else TOLERANCE[kernels.dtype]
     for layout in sorted(config.layouts):
         work = {f"{layout.name} product": partial(cases.quantized_linear, layout)}
         if config.experts:
-            work[f"{layout.name} experts"] = partial(cases.mixture, rows, layout)
+            work[f"{layout.name} experts"] = partial(cases.mixture, 3, layout)
         for name, case in work.items():
             yield Comparison(name, tolerance, partial(cases.difference, case))
 

@@ -24,6 +24,10 @@ def random_quantized(
     for name, (count, dtype) in layout.planes.items():
         if name != "codes":
             numbers = integers(-63, 64, blocks * count, rows)
+            if name == "minimums" and count == 1:  # Zero points, which lie among the codes.
+                numbers = integers(0, 2**layout.bits, blocks, rows) - layout.zero
             numbers = numbers if dtype == "int8" else numbers * size / 32
             planes[name] = numbers.to(getattr(torch, dtype))
+    if layout.has_minimums and layout.block == layout.group:
+        planes["offsets"] = planes["scales"]
     return Quantized(layout, planes)

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
+from tartlet_backend.checkpoint.blocks import FORMATS, has_finite_scales
 from tartlet_backend.checkpoint.config import ModelConfig, ModelError
-from tartlet_backend.checkpoint.gguf.blocks import READERS, read_blocks
 from tartlet_backend.checkpoint.gguf.header import Header
 from tartlet_backend.checkpoint.gguf.names import ROPE_TENSORS, usual_name
 from tartlet_backend.checkpoint.layouts import Layout
-from tartlet_backend.checkpoint.quantized import Rows
+from tartlet_backend.checkpoint.quantized import Blocks, Rows
 from tartlet_backend.checkpoint.stored import StoredTensor
-from tartlet_backend.checkpoint.weights import FLOATS, Entry, Weights, checked
+from tartlet_backend.checkpoint.weights import FLOATS, Entry, Weights, not_finite
 
 # For these, llama.cpp's converter puts each row of a head's queries and keys beside the one that it
 # rotates with. Originally they are half a head apart.
 PAIRED_ROWS = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
-_LAYOUTS = {layout.name: layout for layout in READERS}
+_LAYOUTS = {layout.name: layout for layout in FORMATS}
 
 
 class GgufWeights(Weights):
@@ -55,7 +55,9 @@ class GgufWeights(Weights):
                 if head and len(shape) > 1:
                     data = _unpaired(data, head)
                 if layout:
-                    yield checked(read_blocks(layout, data), entry)
+                    if not has_finite_scales(layout, data):
+                        raise not_finite(entry)
+                    yield Blocks(layout, torch.from_numpy(data))
                     continue
                 if entry.dtype in FLOATS:
                     part = torch.from_numpy(data).view(FLOATS[entry.dtype])

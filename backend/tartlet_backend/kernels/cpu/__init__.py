@@ -13,9 +13,9 @@ from tartlet_backend.checkpoint.stored import StoredTensor
 from tartlet_backend.kernels.arrays import host_memory
 from tartlet_backend.kernels.cpu import cache, program, spans, threads
 from tartlet_backend.kernels.cpu.hook_operations import NumbaOperations
+from tartlet_backend.kernels.cpu.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.machine_code import Target
 from tartlet_backend.kernels.cpu.panels import PanelLinear, PanelMixture, Product
-from tartlet_backend.kernels.cpu.quantized.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.spans import Spans
 from tartlet_backend.kernels.experts import Mixture, Stack
 from tartlet_backend.kernels.linear import Linear

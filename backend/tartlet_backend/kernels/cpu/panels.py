@@ -1,8 +1,7 @@
 """Weights in the layout of `products.py`, and the operations that multiply by any panels."""
 
-from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,25 +11,11 @@ from tartlet_backend.checkpoint.config import Activation, ExpertsConfig, ModelEr
 from tartlet_backend.checkpoint.quantized import widen
 from tartlet_backend.checkpoint.stored import StoredTensor, in_panels
 from tartlet_backend.kernels.cpu import program
+from tartlet_backend.kernels.cpu.processor import Processor
 from tartlet_backend.kernels.cpu.products import COLUMNS
-from tartlet_backend.kernels.cpu.quantized.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.quantized.weights import QuantizedPanels
 from tartlet_backend.kernels.experts import Stack
 from tartlet_backend.kernels.operation import operation
-
-
-class Processor(Protocol):
-    """What they need of `NumbaKernels`."""
-
-    input_dtype: torch.dtype
-    instructions: InstructionSet
-
-    @property
-    def issue(self) -> Callable[..., None]: ...
-
-    def weight_dtype(self, stored: torch.dtype) -> torch.dtype: ...
-
-    def weight_memory(self, size: int) -> Tensor: ...
 
 
 class DensePanels:
@@ -63,11 +48,7 @@ class Product:
 
     def __init__(self, cpu: Processor, weight: StoredTensor, bias: Tensor | None) -> None:
         self._cpu = cpu
-        self.panels: DensePanels | QuantizedPanels
-        if weight.layout:
-            self.panels = QuantizedPanels(weight, cpu.instructions, cpu.weight_memory)
-        else:
-            self.panels = DensePanels(cpu, weight)
+        self.panels = QuantizedPanels(cpu, weight) if weight.layout else DensePanels(cpu, weight)
         self.outputs = self.panels.outputs
         self.columns = self.panels.columns  # With the padding.
         bias = torch.zeros(weight.matrices, self.outputs) if bias is None else bias.float()

@@ -27,10 +27,11 @@ from tartlet_backend.sampling.arrays import RESULT_FIELDS
 
 NORM, NORM_IN_PLACE, SCALE, PRODUCT, ROPE, ATTEND, ACTIVATE = range(7)
 ROUTE, EXPERTS, COMBINE, LORA, STEER, MOVE_OUTPUT, PASSES, SAMPLE = range(7, 15)
-QUANTIZED, QUANTIZED_EXPERTS = range(15, 17)
+QUANTIZED, QUANTIZED_EXPERTS, REPACK = range(15, 18)
 FIELDS = 15
 _ENDLESS = 1 << 32
-_NOT_COMPILED_IN = ("fusion", "hook_operations", "recording", "cache", "panels", "machine_code")
+_NOT_COMPILED_IN = {"fusion", "hook_operations", "recording", "cache", "panels", "processor"}
+_NOT_COMPILED_IN |= {"instructions", "machine_code"}
 
 
 @inner
@@ -87,6 +88,10 @@ def _run(thread, threads, program, counters, rows, eps, spans, windows, like_x, 
             quantized_products.multiply_experts(
                 thread, threads, table, firsts, inputs, outputs, records, panels, bias, out
             )
+        elif code == REPACK:
+            panels, source, function, row_bytes, blocks, width, block_bytes = given[:7]
+            sizes = rows, row_bytes, blocks, width, block_bytes
+            quantized_products.repack(thread, threads, function, source, panels, sizes)
         elif code == ROPE:
             qkv, norms, cos, sin, slots, queries, kv = given[:7]
             stride, normed, rotating, projections, heads, kv_heads, dim = given[7:14]

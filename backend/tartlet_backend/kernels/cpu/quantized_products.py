@@ -30,6 +30,16 @@ def _call(typing, address, arguments):
 
 
 @inner
+def repack(thread, threads, function, source, target, sizes):
+    """From rows of GGUF's blocks to panels."""
+    panels, row_bytes, blocks, width, block_bytes = sizes
+    for panel in thread_range(panels, thread, threads):
+        for block in range(blocks):
+            first = source + panel * width * row_bytes + block * (row_bytes // blocks)
+            _call(function, (first, target + (panel * blocks + block) * block_bytes, row_bytes))
+
+
+@inner
 def round_inputs(thread, threads, table, x, count, records):
     """`count` floats. `x` and `records` are addresses, as all arrays below."""
     for block in thread_range(count // table[BLOCK], thread, threads):

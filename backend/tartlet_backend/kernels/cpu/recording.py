@@ -5,7 +5,6 @@ Python between them. An operation that calls torch is a segment by itself, and i
 A *pause* divides a segment only in a step that has hooks there, and only if those need Python.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple, cast
@@ -155,7 +154,8 @@ class Recorder:
             if not isinstance(x, Tensor) or _memory(x) not in buffers:
                 return x
             buffer = buffers[_memory(x)].view(x.dtype)
-            return buffer.as_strided((most_rows, *x.shape[1:]), x.stride(), x.storage_offset())
+            offset = buffer.storage_offset() + x.storage_offset()
+            return buffer.as_strided((most_rows, *x.shape[1:]), x.stride(), offset)
 
         segments: list[Segment] = []
         for is_torch, steps in groupby(self._steps, lambda step: isinstance(step, _TorchCall)):
@@ -201,30 +201,40 @@ class Recorder:
         return segment
 
     def _assign_buffers(self, output: Tensor, most_rows: int) -> dict[int, Tensor]:
-        """A buffer serves again once the last operation that uses it is over."""
+        """Parts of one arena. A part serves again once the last operation that uses it is over."""
         uses = [
             list(map(_memory, self._examples)),
             *(list(self._memories(step)) for step in self._steps),
             [_memory(output)],
         ]
         last_use = {memory: number for number, used in enumerate(uses) for memory in used}
-        buffers: dict[int, Tensor] = {}
-        free: defaultdict[int, list[Tensor]] = defaultdict(list)  # By size.
+        places: dict[int, range] = {}
+        live: list[range] = []
         for number, used in enumerate(uses):
             for memory in used:
-                if memory not in buffers:
+                if memory not in places:
                     size = self._varying[memory].nbytes // EXAMPLE_ROWS * most_rows
-                    spare = free[size]
-                    buffers[memory] = spare.pop() if spare else torch.empty(size, dtype=torch.uint8)
+                    places[memory] = _first_gap(live, size + -size % 64)
+                    live.append(places[memory])
             for memory in set(used):
                 if last_use[memory] == number:
-                    free[len(buffers[memory])].append(buffers[memory])
-        return buffers
+                    live.remove(places[memory])
+        arena = torch.empty(max(place.stop for place in places.values()), dtype=torch.uint8)
+        return {memory: arena[place.start : place.stop] for memory, place in places.items()}
 
     def _memories(self, step: Instruction | _TorchCall | _Pause) -> Iterator[int]:
         values = (*step.arguments, step.result) if isinstance(step, _TorchCall) else step
         tensors = (x for x in values if isinstance(x, Tensor))
         return (memory for memory in map(_memory, tensors) if memory in self._varying)
+
+
+def _first_gap(taken: list[range], size: int) -> range:
+    start = 0
+    for place in sorted(taken, key=lambda place: place.start):
+        if place.start - start >= size:
+            break
+        start = place.stop
+    return range(start, start + size)
 
 
 def _memory(tensor: Tensor) -> int:

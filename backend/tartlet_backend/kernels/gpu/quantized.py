@@ -161,7 +161,7 @@ def widened(
 
     if VALUES == 1:
         magnitude = tl.where(code & 7 == 0, 0, (_FP4_MAGNITUDES >> ((code - 1) & 7) * 4) & 15)
-        value = tl.where(code < 8, magnitude, -magnitude).to(tl.float32)
+        value = tl.where(code < 8, magnitude, -magnitude).to(tl.float32) * 0.5
     elif VALUES == 2:  # As a float16, since older GPUs have no FP8.
         bits = ((code & 127) << 7 | (code & 128) << 8).to(tl.int16)
         value = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256

@@ -1,5 +1,6 @@
 """Writes the function that rounds one block of inputs into a record."""
 
+import math
 from functools import reduce
 
 from tartlet_backend.kernels.cpu.machine_code import F32, I8, I16, I32, Code, Value, Vector
@@ -9,6 +10,7 @@ from tartlet_backend.kernels.cpu.simd import multiply_add, splat
 # Added to a small float, this leaves the nearest integer in its lowest bits.
 ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = 0x4B400000
+SHARES = (1, 0.985, 0.97, 0.955)  # Of the range of a byte, for `_best_peak`.
 
 
 def write_rounding(scheme: Scheme, code: Code, source: Value, record: Value) -> None:
@@ -22,7 +24,10 @@ def write_rounding(scheme: Scheme, code: Code, source: Value, record: Value) -> 
         return
 
     peak = _peak(scheme, code, stretches)
-    code.write(code.fmul(peak, F32(1 / 127)), record, scheme.scale_at)
+    if scheme.shift and len(stretches) == 1:
+        peak = _best_peak(code, stretches[0], peak)
+    halving = 2 if scheme.layout.values == "fp4" else 1  # Its values are doubled, to be whole.
+    code.write(code.fmul(peak, F32(1 / 127 / halving)), record, scheme.scale_at)
     factor = splat(code, code.fdiv(F32(127), code.fadd(peak, F32(1e-30))), size)
     rounded = []
     for number, x in enumerate(stretches):
@@ -48,6 +53,27 @@ def _peak(scheme: Scheme, code: Code, stretches: list[Value]) -> Value:
         magnitude = code.and_(code.bitcast(x, kind), kind(2**31 - 1))
         peak = code.intrinsic(f"smax.v{kind.count}i32", kind, peak, magnitude)
     return code.bitcast(code.reduce("smax", peak), F32)
+
+
+def _best_peak(code: Code, x: Value, least: Value) -> Value:
+    """Of a few, the one with the smallest error. That wins back what the limit on pairs costs."""
+    floats = x.type
+    factor = splat(code, code.fdiv(F32(127), code.fadd(least, F32(1e-30))), floats.count)
+    scaled = code.fmul(x, factor)
+    best = least
+    smallest = F32(math.inf)
+    for share in SHARES:
+        shifted = multiply_add(code, scaled, floats(share), floats(ROUNDER))
+        error = multiply_add(code, scaled, floats(share), code.fsub(floats(ROUNDER), shifted))
+        squares = code.fmul(error, error)
+        while (half := squares.type.count // 2) > 0:
+            halves = range(half), range(half, 2 * half)
+            squares = code.fadd(*(code.pick(squares, lanes) for lanes in halves))
+        total = code.fmul(code.extract_element(squares, I32(0)), F32(share**-2))
+        is_better = code.fcmp_ordered("<", total, smallest)
+        best = code.select(is_better, code.fmul(least, F32(1 / share)), best)
+        smallest = code.select(is_better, total, smallest)
+    return best
 
 
 def _start(scheme: Scheme, code: Code, rounded: Value) -> Value:

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 
 from tartlet_backend.checkpoint.layouts import RUN, Layout
-from tartlet_backend.kernels.cpu.quantized.instructions import FP4_ZERO, InstructionSet
+from tartlet_backend.kernels.cpu.instructions import FP4_ZERO, InstructionSet
 
 # The bits of an FP8 number, moved into a float32, are 2**-120 of its value. So that no product is
 # too small for a float32, the inputs are multiplied by a part of that, and the sums by the rest.

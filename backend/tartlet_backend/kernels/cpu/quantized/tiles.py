@@ -8,8 +8,7 @@ from itertools import product
 
 from llvmlite import ir
 
-from tartlet_backend.checkpoint.layouts import RUN
-from tartlet_backend.checkpoint.quantized import EACH_BYTE
+from tartlet_backend.checkpoint.layouts import EACH_BYTE, RUN
 from tartlet_backend.kernels.cpu.machine_code import F32, I8, I16, I32, I64, Code, Value, Vector
 from tartlet_backend.kernels.cpu.quantized.scheme import FP8_SUM_FACTOR, Scheme
 from tartlet_backend.kernels.cpu.simd import multiply_add

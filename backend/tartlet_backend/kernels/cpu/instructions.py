@@ -7,7 +7,7 @@ from llvmlite import ir
 from tartlet_backend.checkpoint.quantized import FP4_MAGNITUDES
 from tartlet_backend.kernels.cpu.machine_code import I8, I16, I32, Code, Target, Value, Vector
 
-FP4_ZERO = 12  # Is added to the values of FP4, since weights are multiplied as unsigned bytes.
+FP4_ZERO = 12  # Is added to the doubled values of FP4, as weights go in as unsigned bytes.
 
 
 class InstructionSet(NamedTuple):
@@ -60,7 +60,7 @@ class InstructionSet(NamedTuple):
         return code.intrinsic(name, Vector(I32, self.lanes), left, right)
 
     def fp4_values(self, code: Code, codes: Value) -> Value:
-        """For each byte, with FP4_ZERO added."""
+        """For each byte, doubled and with FP4_ZERO added."""
         kind = Vector(I8, 4 * self.lanes)
         given = code.bitcast(codes, kind)
         magnitudes = [FP4_MAGNITUDES >> 4 * n & 15 for n in range(8)]
