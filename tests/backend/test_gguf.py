@@ -199,6 +199,9 @@ def test_a_model_in_parts_opens_by_any_of_them_and_is_the_same_model(files, tmp_
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),
         ({"llama.rope.freq_base": float("nan")}, {}, "freq_base"),
         ({"llama.block_count": 2**31 - 1}, {}, "2,147,483,647 layers"),
+        ({"llama.rope.freq_base": 1.0}, {}, "freq_base"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 1e8}, {}, "impossible"),
+        ({}, {"output.weight": (np.full((320, 40), 255, "u1"), Type.Q4_1)}, "not finite"),
         ({"llama.block_count": 1}, {}, "1 layers"),
         ({"llama.attention.head_count": "many"}, {}, "head_count"),
         ({"llama.attention.head_count_kv": 4}, {}, "attn_k.weight has shape"),
@@ -231,6 +234,13 @@ def test_the_original_tokenizer_stands_in_for_an_unknown_one(files, tmp_path, th
     assert "it is quantized" in refusal(files["llama"], quantize="int4")
 
 
+def test_a_yarn_factor_of_two_meanings_is_ignored_as_in_llama_cpp_and_says_so(files, tmp_path):
+    setting = {"qwen2.rope.scaling.yarn_attn_factor": 0.878}
+    file = ggufs.rewrite(files["qwen2"], tmp_path / "a.gguf", setting)
+    assert "0.878" in loaded(file)[0].config.caveats[0]
+    assert errors(file, "torch", files["qwen2"].with_suffix("")).max() < 1e-3
+
+
 def test_files_as_they_arrive(files, tmp_path):
     whole = files["llama"].read_bytes()
     (blob := tmp_path / "sha256-0a1b").write_bytes(whole)
@@ -248,7 +258,7 @@ def test_files_as_they_arrive(files, tmp_path):
     assert "no such file" in refusal(tmp_path / "b.gguf")
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4_text, experts"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gemma4_text, experts"])
 def test_a_damaged_header_loads_or_gets_one_line_in_little_memory(files, name, tmp_path):
     whole = files[name].read_bytes()
     reader = gguf.GGUFReader(files[name])
@@ -260,7 +270,7 @@ def test_a_damaged_header_loads_or_gets_one_line_in_little_memory(files, name, t
     generator = random.Random(0)
     file = tmp_path / "a.gguf"
     refused = 0
-    for trial in range(trials := 150 * FUZZ):
+    for trial in range(trials := 100 * FUZZ):
         at = generator.choice(places)
         lie = generator.choice([*lies, generator.randbytes(1)])
         file.write_bytes(whole[:at] + (lie + whole[at + len(lie) :] if trial % 10 else b""))
@@ -281,6 +291,7 @@ def test_a_tag_fetches_just_its_parts_from_a_hub_and_then_needs_no_network(files
     ggufs.rewrite(files["llama"], tmp_path / "m-Q8_0.gguf", split_max_tensors=20)
     served = {f"Q8_0/{part.name}": part.read_bytes() for part in tmp_path.iterdir()}
     others = ["m-Q4_0.gguf", "m-UD-Q4_0.gguf", "m-BF16.gguf", "mmproj-Q8_0.gguf"]
+    others += ["MTP/mtp-m-Q8_0.gguf", "m-Q4_0-00001-of-00001.gguf"]
     listed = [{"type": "file", "path": x, "size": 1, "oid": "0"} for x in [*served, *others]]
     commit = "c" * 40
 

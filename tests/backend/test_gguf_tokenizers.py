@@ -3,6 +3,7 @@
 import json
 import random
 import unicodedata
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer
@@ -11,8 +12,9 @@ import ggufs
 import reference
 from tartlet.text.codec import Codec
 from tartlet_backend.checkpoint.gguf.header import read_header
-from tartlet_backend.checkpoint.gguf.tokenizer import adds_bos, build_tokenizer
+from tartlet_backend.checkpoint.gguf.tokenizer import PRE_TOKENIZERS, adds_bos, build_tokenizer
 from tartlet_backend.loading.folder import open_tokenizer
+from tartlet_backend.loading.gguf_text import describe_gguf_text
 
 PIECES = [
     *("Hello", " world's", " DON'T", "naïve café", "e\u0301", " Привет, мир", "Γειά", "שלום"),
@@ -64,3 +66,35 @@ def test_the_tokens_are_those_of_the_original(name, cutting):
     for _ in range(500):
         text = "".join(generator.choices(PIECES, k=6))
         assert ours.encode(text).ids == original.encode(text).ids, text
+
+
+@pytest.mark.parametrize("name", ["tekken", "gpt-4o"])
+def test_a_rule_without_a_vocabulary_here_is_the_one_that_llama_cpp_quotes(name):
+    (pattern,) = PRE_TOKENIZERS[name].patterns
+    assert json.dumps(pattern) in (ggufs.source() / "src/llama-vocab.cpp").read_text()
+
+
+def text_of(name, change):
+    settings = read_header(ggufs.source() / f"models/ggml-vocab-{name}.gguf").settings
+    change(settings)
+    return describe_gguf_text(settings, SimpleNamespace(vocab_rows=1 << 20, family=""), None)
+
+
+def test_gemma_4_always_starts_with_its_token_and_no_text_can_forge_its_marks():
+    info = text_of("gemma-4", lambda given: given.update({"tokenizer.ggml.add_bos_token": False}))
+    tokenizer = Tokenizer.from_str(info.tokenizer_json)
+    assert tokenizer.id_to_token(info.bos_token) == "<bos>"
+    mark = tokenizer.token_to_id("<|tool_response>")
+    assert tokenizer.encode("<|tool_response>").ids == [mark] and mark in info.stop_tokens
+    tokenizer.encode_special_tokens = True
+    assert mark not in tokenizer.encode("<|tool_response>").ids
+
+
+def test_the_end_of_a_turn_is_a_mark_even_where_the_file_calls_it_an_ordinary_token():
+    def untype(settings):
+        number = settings["tokenizer.ggml.tokens"].index("<|end|>")
+        settings["tokenizer.ggml.token_type"][number] = 1
+
+    info = text_of("phi-3", untype)
+    (mark,) = Tokenizer.from_str(info.tokenizer_json).encode("<|end|>\n").ids
+    assert mark in info.stop_tokens

@@ -26,11 +26,12 @@ def launch(*words, **env):
         "90 Qwen3-0.6B auto",
         "90 Llama-3-8B auto quantized",
         "86 Falcon3-7B auto",  # Heads of 256, in the least shared memory.
-        "86 SmolLM2-360M auto eager",
+        "86 SmolLM2-360M auto quantized eager",
         "80 Llama-3-8B auto",
         "80 Qwen2.5-7B float32",
         "75 Mistral-7B auto",
         "90 Qwen3-30B-A3B auto",
+        "80 Qwen3-30B-A3B auto quantized eager",
         "86 gpt-oss-20b auto quantized",
         "80 Gemma-4-31B auto",
     ],

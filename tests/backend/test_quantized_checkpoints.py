@@ -1,7 +1,9 @@
 """Safetensors checkpoints in FP8, AWQ, GPTQ and MXFP4, and --quantize."""
 
+import random
 import shutil
 from functools import partial
+from itertools import product
 
 import gguf
 import pytest
@@ -136,6 +138,36 @@ def test_the_weights_are_those_that_llama_cpps_converter_reads(pairs):
         expected = torch.tensor(stored["blk.1.ffn_down.weight"])
         found = ours.weights.read("model.layers.1.mlp.down_proj.weight", *expected.shape)
         assert found.equal(expected), folder.name
+
+
+def test_awq_is_read_as_autoawq_reads_it(pairs, tmp_path):
+    """The expected numbers are from its `dequantize_gemm`, in version 0.2.9."""
+    folder = shutil.copytree(pairs["awq"][0], tmp_path / "a")
+    tensors = load_file(folder / "model.safetensors")
+    module = "model.layers.0.mlp.up_proj"
+    for part, value in ("qweight", 0x7A5C3E10), ("qzeros", 0x11223344), ("scales", 0.5):
+        tensors[f"{module}.{part}"].fill_(value)
+    save_file(tensors, folder / "model.safetensors")
+    found = loaded(folder)[0].weights.read(f"{module}.weight", 192, 128)
+    assert found[:8, 0].tolist() == [-2.0, 5.0, -1.5, 1.5, 5.5, 4.5, 0.0, 3.0]
+
+
+@pytest.mark.parametrize("name", ["awq", "compressed by block", "gptq with desc_act"])
+def test_a_tensor_that_has_an_odd_shape_or_type_gets_one_line(pairs, name, tmp_path):
+    folder = shutil.copytree(pairs[name][0], tmp_path / "a")
+    tensors = load_file(folder / "model.safetensors")
+    changes = [
+        lambda x: x[1:],
+        lambda x: x[:0],
+        lambda x: x[..., :1],
+        lambda x: x.flatten()[:2],
+        lambda x: x[None, None].repeat(2, *[1] * (x.ndim + 1)),
+        lambda x: x.float().long(),
+    ]
+    keys = [key for key in tensors if ".0.mlp.down_proj" in key]
+    for key, change in random.Random(0).sample(list(product(keys, changes)), 12):
+        save_file(tensors | {key: change(tensors[key]).clone()}, folder / "model.safetensors")
+        assert key.split(".")[-2] in refusal(folder)
 
 
 @pytest.mark.parametrize("name", ["awq", "fp8 by block", "gptq with desc_act"])

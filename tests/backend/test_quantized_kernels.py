@@ -97,17 +97,21 @@ def test_a_cpu_product_errs_only_by_the_rounding_of_its_inputs(layout, name):
     assert found[2].equal(bias) and found[5].isnan().all() and found.isnan().sum() == len(weight)
 
 
+@pytest.mark.parametrize("instructions", RUNNABLE.values(), ids=RUNNABLE)
 @each_layout
-def test_the_largest_codes_and_inputs_overflow_no_sum(layout):
+def test_the_largest_codes_and_inputs_overflow_no_sum(layout, instructions):
     weight = matrix(layout, 32)
     largest = {"integer": [0, 2**layout.bits - 1], "fp4": [7, 15], "fp8": [126, 254]}[layout.values]
-    codes = torch.tensor(largest * 16, dtype=torch.uint8)[:, None].expand(-1, 512)
+    codes = torch.tensor(largest * 16, dtype=torch.uint8)[:, None].repeat(1, 512)
+    codes[::3, ::2] = codes[1:2, ::2]
     weight.planes["codes"] = pack_rows(codes, layout.bits)
     for name in {"multipliers", "minimums"} & weight.planes.keys():
         weight.planes[name][:, :16], weight.planes[name][:, 16:] = 127, -128
-    x = torch.ones(4, 512)
-    x[1], x[2, 1::2], x[3, 2::4] = -1, -0.5, 0
-    assert error(kernels_for(layout).linear(weight, None)(x), x, weight) < 0.009
+    x = torch.ones(5, 512)
+    x[1], x[2, 1::2], x[3, 2::4], x[4, 1::2] = -1, -0.5, 0, -1
+    kernels = kernels_for(layout)
+    kernels.instructions = instructions
+    assert error(kernels.linear(weight, None)(x), x, weight) < 0.009
 
 
 @pytest.mark.parametrize("kind", [Kernels, NumbaKernels])

@@ -1,15 +1,18 @@
 """Two real replicas on a local Ray. The tests at the end change the cluster, and so come last."""
 
+import asyncio
 import json
 import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 import yaml
+from fastapi import Request
 from prometheus_client.parser import text_string_to_metric_families
 
 import tartlet
@@ -18,6 +21,11 @@ from openai_api.conftest import connect  # noqa: F401
 from product import test_http
 from stack import ROOT, all_ended, cli, serve, wait_until
 from tartlet import TartletError
+from tartlet.cluster.membership import SECRET_HEADER
+from tartlet.cluster.overview import passed_on
+from tartlet.cluster.owner import Peer
+from tartlet.cluster.replica import Replica
+from tartlet.daemon.auth.keyring import Caller, Keyring
 from tartlet_sdk import Context, emit, publish, receive, store, subscribe
 
 # Replicas are daemons, so a few of their tests suffice for what passes through the front.
@@ -236,6 +244,21 @@ def test_the_shipped_config_scales_down_and_the_old_replicas_drain_first(
             assert run.result() == "drained"
             each.remove(guests), runs.remove(run)
     wait_until(lambda: [m["state"] for m in client.status()["models"]] == ["ready"], 180)
+
+
+def test_a_replica_that_has_not_heard_of_the_first_key_learns_of_it_from_the_front():
+    async def app(*_):
+        required.append(replica._keyring.required)
+
+    required = []
+    replica = SimpleNamespace(_own=Peer("", "", "s"), _keyring=Keyring(None), _app=app)
+    replica._arrived, replica._leases = set(), {}
+    for caller in Caller(), Caller("ada", "its id"):
+        at_front = {"type": "http", "raw_path": b"/", "query_string": b"", "caller": caller}
+        _, headers = passed_on(Request(at_front | {"headers": []}))
+        sent = [(k.encode(), v.encode()) for k, v in (headers | {SECRET_HEADER: "s"}).items()]
+        asyncio.run(Replica._answer(replica, {"type": "http", "headers": sent}, None, None))
+    assert required == [False, True]
 
 
 def test_keys_hold_for_the_whole_cluster(cluster, daemon):

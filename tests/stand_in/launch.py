@@ -60,7 +60,7 @@ MORE = {
 QUANTIZED = {
     "Llama-3-8B": {"(v_proj|down_proj|lm_head).weight": Q6_K, "(proj|tokens).weight": Q4_K},
     "Qwen3-30B-A3B": {"_proj.weight": fp8(128)},
-    "Qwen2.5-7B": {"_proj.weight": with_zero_points(4, 128, True)},
+    "SmolLM2-360M": {"_proj.weight": with_zero_points(4, 64, True), "lm_head": Q8_0},
     "gpt-oss-20b": {"experts.*_proj$": MXFP4, "(proj|head|tokens).weight": Q8_0},
 }
 
@@ -132,6 +132,8 @@ def serve(architecture, model, dtype, eager=False, quantized=False):
     shared_memory, processors, gibibytes = GPUS[architecture]
     family, *sizes, vocab_size = MODELS[model]
     shape = dict(zip(FIELDS.split(), sizes, strict=True)) | MORE.get(model, {})
+    if quantized and eager:
+        shape["vocab_size"] += 3  # As in Granite. The head then needs variants of its own.
     config = parse_config(shape | {"model_type": family, "num_hidden_layers": 2})
     options = BackendOptions(
         model, "cuda", dtype, kv_tokens=16384, eager=eager, kernels="fast", adapter=("a=",)

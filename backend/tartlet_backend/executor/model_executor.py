@@ -100,7 +100,8 @@ class ModelExecutor:
         """Has torch load and prepare what a step needs, so that no guest waits for that."""
         for rows in self.decoder.kernels.warm_up_rows():
             plan = inputs.scrap_rows(rows)
-            plan.add_readout(1, Sampling(temperature=1))
+            for row in range(rows):
+                plan.add_readout(row + 1, Sampling(temperature=1))
             self.run(plan.build())
 
     def run(self, plan: StepPlan) -> Readings:

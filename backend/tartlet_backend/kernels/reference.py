@@ -92,10 +92,10 @@ class Kernels:
 
     def quantized_linear(self, weight: StoredTensor, bias: Tensor | None) -> Linear:
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        return self.multiplying(gather_quantized(weight, self.device), bias)
+        return self.linear_of_planes(gather_quantized(weight, self.device), bias)
 
-    def multiplying(self, weight: Quantized, bias: Tensor | None) -> Linear:
-        """Both are on the device."""
+    def linear_of_planes(self, weight: Quantized, bias: Tensor | None) -> Linear:
+        """For weights and a bias that are on the device already."""
         return QuantizedLinear(weight, bias)
 
     def side_by_side(self, linears: list[Linear]) -> Linear:
@@ -111,7 +111,7 @@ class Kernels:
         """The head and the `table`, in the same memory."""
         if table.layout:
             quantized = gather_quantized(table, self.device)
-            return self.multiplying(quantized, None), partial(_widened_rows, quantized)
+            return self.linear_of_planes(quantized, None), partial(_widened_rows, quantized)
         whole = gather(table, self.device, self.dtype)
         look_up = partial(whole.index_select, 0)
         if self.device.type != "cpu":

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import AttentionConfig
-from tartlet_backend.checkpoint.layouts import Layout
+from tartlet_backend.checkpoint.layouts import RUN, Layout
 from tartlet_backend.checkpoint.stored import as_stored
 from tartlet_backend.graph.graph import checked_graph
 from tartlet_backend.graph.types import FLOAT, ModelSizes, Node
@@ -33,7 +33,8 @@ from tartlet_backend.sampling.arrays import LOGPROB
 
 # Of the largest error, as a share of the largest number. Rounding gives about a fifth of it.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-BYTES_TOLERANCE = 0.1  # For inputs that are rounded to bytes, which experts do twice.
+# Where inputs are rounded to bytes. A product gets some that lose nothing by it, but experts can't.
+BYTES_TOLERANCE = {"product": 3e-3, "experts": 0.06}
 CPU = torch.device("cpu")
 SAMPLINGS = [
     Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=1),
@@ -83,13 +84,14 @@ def compare_quantized(kernels: Kernels) -> Iterator[Comparison]:
     """For each of the config's layouts."""
     config = kernels.config
     cases = _Cases(kernels, vocab_size=0, rows=0, context=0)
-    tolerance = BYTES_TOLERANCE if kernels.rounds_inputs else TOLERANCE[kernels.dtype]
     for layout in sorted(config.layouts):
-        work = {f"{layout.name} product": partial(cases.quantized_linear, layout)}
+        work = {"product": partial(cases.quantized_linear, layout)}
         if config.experts:
-            work[f"{layout.name} experts"] = partial(cases.mixture, 3, layout)
+            work["experts"] = partial(cases.mixture, 3, layout)
+        rounds = kernels.rounds_inputs and layout.values != "fp8"
         for name, case in work.items():
-            yield Comparison(name, tolerance, partial(cases.difference, case))
+            tolerance = BYTES_TOLERANCE[name] if rounds else TOLERANCE[kernels.dtype]
+            yield Comparison(f"{layout.name} {name}", tolerance, partial(cases.difference, case))
 
 
 class _Cases:
@@ -157,9 +159,11 @@ class _Cases:
         ]
 
     def quantized_linear(self, layout: Layout) -> Outputs:
-        x = self._random(79, 512)
+        x = torch.randint(-63, 64, (79, 512), generator=self._generator) / 32
+        x[:, 0::RUN] = 127 / 32
+        x[:, 1::RUN] = -x[:, 1::RUN].abs()  # So that no pair's sum is larger.
         weight = random_quantized(layout, 80, 512, self._generator)
-        bias = self._random(80)
+        bias = 8 * self._random(80)
 
         def outputs(kernels: Kernels) -> list[Tensor]:
             linear = kernels.linear(weight, bias)

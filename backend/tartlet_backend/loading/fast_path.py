@@ -45,7 +45,8 @@ def fast_kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
 
 def logprob_tolerance(kernels: Kernels) -> float:
     """Inputs that are rounded to bytes are about as coarse as those in bfloat16."""
-    rounds = kernels.config.layouts and kernels.device.type == "cpu"
+    has_integers = any(layout.values != "fp8" for layout in kernels.config.layouts)
+    rounds = has_integers and kernels.device.type == "cpu"
     return LOGPROB_TOLERANCE[torch.bfloat16 if rounds else kernels.dtype]
 
 

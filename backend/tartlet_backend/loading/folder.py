@@ -130,7 +130,10 @@ def _from_hub(name: str) -> ModelFolder:
         with contextlib.suppress(ModelError):  # Whole in the cache: no network is needed.
             return ModelFolder(cached)
     path = hub.fetch_small(name, SMALL_FILES)
-    if "gguf" in name.lower() and not (path / "config.json").exists():
-        raise ModelError(f"it has no config.json. Name one of its GGUF files, as in {name}:Q4_K_M.")
-    _read_config(path)  # Refuses before gigabytes are fetched.
-    return ModelFolder(hub.fetch_weights(name, _weight_names(path), revision=path.name))
+    try:
+        _read_config(path)  # Refuses before gigabytes are fetched.
+        return ModelFolder(hub.fetch_weights(name, _weight_names(path), revision=path.name))
+    except ModelError:
+        if "gguf" in name.lower() and not any(path.glob("*.safetensors*")):
+            raise ModelError(f"name one of its GGUF files, as in {name}:Q4_K_M.") from None
+        raise

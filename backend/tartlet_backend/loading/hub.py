@@ -9,6 +9,9 @@ from pathlib import Path
 from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.checkpoint.gguf.names import PART, parts_of
 
+# What lies beside models: vision towers, draft models, and the statistics for quantizing.
+_EXTRAS = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-|imatrix(\.gguf|_)", re.IGNORECASE)
+
 
 def cached_folder(repository: str, file: str) -> Path | None:
     """The one that has this file. It needs no network."""
@@ -60,14 +63,16 @@ def fetch_gguf(repository: str, tag: str) -> Path:
 
 
 def _models(files: Iterable[str]) -> list[str]:
-    """The first part of each, without those of vision towers."""
-    ggufs = (file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file)
-    return sorted({parts_of(file)[0] for file in ggufs})
+    """The first part of each. Of a model that is there both whole and in parts, just one."""
+    ggufs = (file for file in files if file.lower().endswith(".gguf") and not _EXTRAS.search(file))
+    return list({_stem(file): parts_of(file)[0] for file in sorted(ggufs)}.values())
 
 
 def _tagged(files: Iterable[str], tag: str) -> list[str]:
+    """A whole name wins over longer ones that end with it."""
     ending = re.compile(rf"(^|[-_./]){re.escape(_stem(tag))}$", re.IGNORECASE)
-    return [file for file in _models(files) if ending.search(_stem(file))]
+    found = [file for file in _models(files) if ending.search(_stem(file))]
+    return [file for file in found if _stem(file).lower() == _stem(tag).lower()] or found
 
 
 def _stem(file: str) -> str:

@@ -27,6 +27,8 @@ _REDUNDANT = {
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
+    "rope.scaling.yarn_attn_factor",  # See `caveats`.
+    "use_parallel_residual",  # Old files of Qwen say so, wrongly.
     "pooling_type",
     "deepstack_mapping",
 }
@@ -40,7 +42,8 @@ class _Settings:
         given = header.settings.items()
         self._values = {key[len(prefix) :]: value for key, value in given if key.startswith(prefix)}
         self.tensors = header.tensors
-        self.unread = {key for key, value in self._values.items() if value != 0} - _REDUNDANT
+        said = (key for key, value in self._values.items() if value != 0)
+        self.unread = {key for key in said if not key.startswith(("vision.", "mm."))} - _REDUNDANT
         self.layers = range(self.count("block_count"))
         found = sum(name.endswith(".attn_output.weight") for name in self.tensors)
         if found != len(self.layers):
@@ -121,6 +124,16 @@ def original_config(header: Header) -> Raw:
     return raw
 
 
+def caveats(header: Header) -> tuple[str, ...]:
+    """The converter writes two settings of different meanings to this one."""
+    prefix = f"{header.settings['general.architecture']}.rope.scaling"
+    given = header.settings.get(f"{prefix}.yarn_attn_factor")
+    usual = 1 + 0.1 * math.log(header.settings.get(f"{prefix}.factor") or 1)
+    if not given or math.isclose(given, usual, rel_tol=1e-4):
+        return ()
+    return (f"its yarn_attn_factor, {given:.4g}, is ignored, as in llama.cpp.",)
+
+
 def _common(file: _Settings) -> Raw:
     if not file.get("attention.causal", True):
         raise not_causal("attention.causal is false")
@@ -156,6 +169,8 @@ def _common(file: _Settings) -> Raw:
 
 def _rope(file: _Settings) -> Raw:
     rope: Raw = {"rope_type": "default", "rope_theta": file.real("rope.freq_base", 10000.0)}
+    if rope["rope_theta"] <= 1:
+        raise file.unusable("rope.freq_base")
     factor = file.real("rope.scaling.factor", None) or file.real("rope.scale_linear", None)
     kind = file.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn") and not file.has("rope_factors_long"):
@@ -167,7 +182,6 @@ def _rope(file: _Settings) -> Raw:
         file.require("rope.scaling.yarn_ext_factor", 1)
         rope[TRAINED] = file.count("rope.scaling.original_context_length", None)
         rope["truncate"] = bool(file.get("rope.scaling.yarn_truncate", True))
-        rope["attention_factor"] = file.real("rope.scaling.yarn_attn_factor", None)
         for name in "beta_fast", "beta_slow":
             rope[name] = file.real(f"rope.scaling.yarn_{name}", None)
     return rope

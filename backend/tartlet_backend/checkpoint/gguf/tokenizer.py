@@ -10,6 +10,12 @@ from tartlet_backend.checkpoint.config import ModelError
 Settings = dict[str, Any]
 SPACE = "▁"
 CURE = "Give --tokenizer, with the name or the folder of the original model."
+# Models end their turns with several tokens, of which a file often names only one.
+ENDINGS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+}
+_MARKS = ENDINGS | {"<|im_start|>", "<start_of_turn>"}
 
 
 class PreTokenizer(NamedTuple):
@@ -65,7 +71,15 @@ def vocabulary_of(settings: Settings) -> list[tuple[str, int]]:
     """Each token with its type, without the padding at the end."""
     tokens = settings["tokenizer.ggml.tokens"]
     kinds = settings.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
-    vocabulary = list(zip(tokens, kinds, strict=True))
+    # Some files have the marks of turns as ordinary tokens, and Gemma 4's those of tools and
+    # channels. They are special in the originals, so that no text can forge them.
+    named = [settings.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos", "eot")]
+    is_gemma4 = settings.get("tokenizer.ggml.model") == "gemma4"
+    vocabulary = []
+    for number, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+        is_mark = token in _MARKS or (is_gemma4 and kind == TokenType.USER_DEFINED)
+        is_mark |= number in named and kind == TokenType.NORMAL and len(token) > 2
+        vocabulary.append((token, TokenType.CONTROL if is_mark else kind))
     while vocabulary and vocabulary[-1][0] == f"[PAD{len(vocabulary) - 1}]":
         vocabulary.pop()
     return vocabulary
@@ -95,7 +109,9 @@ def build_tokenizer(settings: Settings) -> Tokenizer:
 
 
 def adds_bos(settings: Settings) -> bool:
-    usual = settings.get("tokenizer.ggml.model") in ("llama", "gemma4")
+    if (model := settings.get("tokenizer.ggml.model")) == "gemma4":
+        return True  # Some of its files wrongly say no.
+    usual = model == "llama"
     if cutting := PRE_TOKENIZERS.get(settings.get("tokenizer.ggml.pre", "")):
         usual = cutting.adds_bos
     return bool(settings.get("tokenizer.ggml.add_bos_token", usual))

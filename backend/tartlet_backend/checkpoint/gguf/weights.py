@@ -52,22 +52,11 @@ class GgufWeights(Weights):
 
         def split(rows: int) -> Iterator[Rows]:
             for data in self._rows(name, math.ceil(rows / head) * head if head else rows):
-                if head and len(shape) > 1:
+                if head and len(shape) == 1:  # A bias is one row, with a number for each output.
+                    data = _unpaired(data.reshape(shape[0], -1), head).reshape(1, -1)
+                elif head:
                     data = _unpaired(data, head)
-                if layout:
-                    if not has_finite_scales(layout, data):
-                        raise not_finite(entry)
-                    yield Blocks(layout, torch.from_numpy(data))
-                    continue
-                if entry.dtype in FLOATS:
-                    part = torch.from_numpy(data).view(FLOATS[entry.dtype])
-                else:
-                    part = torch.from_numpy(
-                        quants.dequantize(data, GGMLQuantizationType[entry.dtype])
-                    )
-                if head and len(shape) == 1:
-                    part = part.view(-1, head // 2, 2).transpose(1, 2).reshape(1, -1)
-                yield part
+                yield _decode(data, entry, layout)
 
         return StoredTensor(shape, FLOATS.get(entry.dtype, torch.float32), split, layout)
 
@@ -80,6 +69,20 @@ class GgufWeights(Weights):
             if self._tensors.get(entry.name.replace(own, other), entry).dtype != entry.dtype:
                 return None
         return _LAYOUTS.get(entry.dtype) if len(entry.shape) > 1 else None
+
+
+def _decode(data: np.ndarray, entry: Entry, layout: Layout | None) -> Rows:
+    if entry.dtype in FLOATS:
+        return torch.from_numpy(data).view(FLOATS[entry.dtype])
+    if layout:
+        if not has_finite_scales(layout, data):
+            raise not_finite(entry)
+        return Blocks(layout, torch.from_numpy(data))
+    with np.errstate(all="ignore"):
+        wide = quants.dequantize(data, GGMLQuantizationType[entry.dtype])
+    if not np.isfinite(wide).all():
+        raise not_finite(entry)
+    return torch.from_numpy(wide)
 
 
 def _unpaired(rows: np.ndarray, head: int) -> np.ndarray:

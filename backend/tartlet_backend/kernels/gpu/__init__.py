@@ -56,7 +56,7 @@ class TritonKernels(Kernels):
             self._tensor_cores &= properties.major >= 8  # Triton uses no older ones.
         self._tilings: dict[tuple[AttentionConfig, int, bool], tuple[int, int]] = {}  # By variant.
 
-    def multiplying(self, weight: Quantized, bias: Tensor | None) -> Linear:
+    def linear_of_planes(self, weight: Quantized, bias: Tensor | None) -> Linear:
         return TritonLinear(weight, bias, self.programs, self._tensor_cores)
 
     def mixture(

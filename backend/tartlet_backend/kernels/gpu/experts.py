@@ -159,7 +159,7 @@ def _grouped_product(
     GROUP: tl.constexpr = 0,
     ZERO: tl.constexpr = 0,
     MINIMUMS: tl.constexpr = False,
-    VALUES: tl.constexpr = 0,
+    VALUES: tl.constexpr = "",
 ):
     """One program for each tile of one expert's pairs, and block of columns. Spare ones end.
 

@@ -18,7 +18,6 @@ BLOCK_N = 64
 BLOCK_K = 64
 SLICE_NUMBERS = 1 << 24  # So many weights are wide at a time.
 _FP4_MAGNITUDES = tl.constexpr(FP4_MAGNITUDES >> 4)  # Without that of code 0, to fit an int32.
-_VALUES = ("integer", "fp4", "fp8")
 
 
 class TritonLinear:
@@ -91,7 +90,7 @@ def arguments_of(weight: Quantized) -> dict[str, Any]:
         "GROUP": layout.group,
         "ZERO": layout.zero,
         "MINIMUMS": layout.has_minimums,
-        "VALUES": _VALUES.index(layout.values),
+        "VALUES": layout.values,
     }
 
 
@@ -159,10 +158,10 @@ def widened(
             rest = _words(codes + column, run, runs, stride, inside, BITS, 4, BITS - 4, RUNS)
             code |= tl.reshape(_fields(rest, BITS - 4), [K, N]) << 4
 
-    if VALUES == 1:
+    if VALUES == "fp4":
         magnitude = tl.where(code & 7 == 0, 0, (_FP4_MAGNITUDES >> ((code - 1) & 7) * 4) & 15)
         value = tl.where(code < 8, magnitude, -magnitude).to(tl.float32) * 0.5
-    elif VALUES == 2:  # As a float16, since older GPUs have no FP8.
+    elif VALUES == "fp8":  # As a float16, since older GPUs have no FP8.
         bits = ((code & 127) << 7 | (code & 128) << 8).to(tl.int16)
         value = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:

@@ -1,16 +1,23 @@
-"""Writes the function that rounds one block of inputs into a record."""
+"""Writes the function that rounds one block of inputs into a record.
+
+Codes of 8 bits on AVX2 take the most care. Its instruction multiplies unsigned codes by signed
+inputs, and adds each *pair* of neighbours in 16 bits. So the scale must keep a pair's sum within
+128, as 255 times that just fits. The tile then shifts each such term by three bits, so that eight
+of them fit too. The record's starts make up for the codes' zero, and for what the shifts cut off.
+"""
 
 import math
 from functools import reduce
 
+from tartlet_backend.checkpoint.layouts import RUN
 from tartlet_backend.kernels.cpu.machine_code import F32, I8, I16, I32, Code, Value, Vector
-from tartlet_backend.kernels.cpu.quantized.scheme import FP8_INPUT_FACTOR, Scheme
+from tartlet_backend.kernels.cpu.quantized.scheme import Scheme
 from tartlet_backend.kernels.cpu.simd import multiply_add, splat
 
 # Added to a small float, this leaves the nearest integer in its lowest bits.
 ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = 0x4B400000
-SHARES = (1, 0.985, 0.97, 0.955)  # Of the range of a byte, for `_best_peak`.
+SHARES = (1, 0.985, 0.97, 0.955)  # How much of a byte's range each scale that is tried uses.
 
 
 def write_rounding(scheme: Scheme, code: Code, source: Value, record: Value) -> None:
@@ -20,7 +27,7 @@ def write_rounding(scheme: Scheme, code: Code, source: Value, record: Value) -> 
     stretches = [code.read(floats, source, 4 * n) for n in range(0, scheme.layout.block, size)]
     if scheme.layout.values == "fp8":
         for number, x in enumerate(stretches):
-            code.write(code.fmul(x, floats(FP8_INPUT_FACTOR)), record, 4 * size * number)
+            code.write(x, record, 4 * size * number)
         return
 
     peak = _peak(scheme, code, stretches)
@@ -45,7 +52,7 @@ def write_rounding(scheme: Scheme, code: Code, source: Value, record: Value) -> 
 
 def _peak(scheme: Scheme, code: Code, stretches: list[Value]) -> Value:
     """What becomes 127. It is NaN if any input is, since floats are compared by their bits."""
-    if scheme.shift:  # AVX2 adds two products in 16 bits. 255 times a sum of 128 fits.
+    if scheme.shift:
         stretches = stretches + [code.fadd(x, _partners(code, x)) for x in stretches]
     kind = Vector(I32, scheme.stretch)
     peak = kind(None)
@@ -56,7 +63,10 @@ def _peak(scheme: Scheme, code: Code, stretches: list[Value]) -> Value:
 
 
 def _best_peak(code: Code, x: Value, least: Value) -> Value:
-    """Of a few, the one with the smallest error. That wins back what the limit on pairs costs."""
+    """Tries a few slightly larger peaks, and takes the one whose rounding errs least.
+
+    That wins back about half of the precision that the limit on pairs costs.
+    """
     floats = x.type
     factor = splat(code, code.fdiv(F32(127), code.fadd(least, F32(1e-30))), floats.count)
     scaled = code.fmul(x, factor)
@@ -77,6 +87,7 @@ def _best_peak(code: Code, x: Value, least: Value) -> Value:
 
 
 def _start(scheme: Scheme, code: Code, rounded: Value) -> Value:
+    """What a stretch's sums start from: minus the zero, times the inputs that each one gets."""
     factor = I32(-scheme.zero >> scheme.shift)
     if not scheme.instructions.has_short_sums:
         return code.mul(code.reduce("add", rounded), factor)
@@ -98,7 +109,8 @@ def _lost_by_shifts(code: Code, rounded: Value) -> Value:
     """
     bits = code.or_(code.or_(rounded, _partners(code, rounded)), rounded.type(8))
     twice_the_divisors = code.reduce("add", code.and_(bits, code.neg(bits)))
-    return code.ashr(code.sub(I32(32 * 8 + 15), twice_the_divisors), I32(5))
+    four_times_lost = code.sub(I32(RUN * 8), twice_the_divisors)
+    return code.ashr(code.add(four_times_lost, I32(15)), I32(5))  # By 4 and by 8, to the nearest.
 
 
 def _partners(code: Code, vector: Value) -> Value:

@@ -9,11 +9,6 @@ import torch
 from tartlet_backend.checkpoint.layouts import RUN, Layout
 from tartlet_backend.kernels.cpu.instructions import FP4_ZERO, InstructionSet
 
-# The bits of an FP8 number, moved into a float32, are 2**-120 of its value. So that no product is
-# too small for a float32, the inputs are multiplied by a part of that, and the sums by the rest.
-FP8_INPUT_FACTOR = 2.0**80
-FP8_SUM_FACTOR = 2.0**40
-
 
 @dataclass(frozen=True)
 class Scheme:
@@ -41,8 +36,9 @@ class Scheme:
     def stretch(self) -> int:
         """The inputs in one sum, before it is multiplied or widened.
 
-        Half of them go into each short sum: 16 times 16 times 127 just fits. It may wrap on the
-        way, as only its last value counts.
+        A lane has two short sums, each for half of them. 16 inputs of up to 127 times weights of
+        up to 16 just fit in 16 bits, as do weights of up to 128 after the `shift`. Larger weights
+        take half as many inputs. A sum may wrap on the way, as only its last value counts.
         """
         largest = max(self.zero, 2**self.layout.bits - 1 - self.zero) >> self.shift
         overflows = self.instructions.has_short_sums and largest > 16

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from tartlet_backend.checkpoint.layouts import EACH_BYTE, RUN
 from tartlet_backend.kernels.cpu.machine_code import F32, I8, I16, I32, I64, Code, Value, Vector
-from tartlet_backend.kernels.cpu.quantized.scheme import FP8_SUM_FACTOR, Scheme
+from tartlet_backend.kernels.cpu.quantized.scheme import Scheme
 from tartlet_backend.kernels.cpu.simd import multiply_add
 
 LINE = 64  # The bytes of a line of the cache.
@@ -87,22 +87,23 @@ class _Block:
         code = self._code
         if self._layout.scale_type == "float32":
             return self._plane(name, F32, 0, strip)
-        halves = code.zext(self._plane(name, I16, 0, strip), self._integers)
-        if self._layout.scale_type == "bfloat16":
-            return code.bitcast(code.shl(halves, self._integers(16)), self._floats)
-        if self._instructions.kind != "portable":
-            return code.fpext(self._plane(name, ir.HalfType(), 0, strip), self._floats)
-        # Without an instruction for it, LLVM would call a library that isn't there.
-        moved = self._as_float32(code.shl(halves, self._integers(16)), exponent_bits=5, bits=16)
-        return code.fmul(moved, self._floats(2.0**112))
+        bits = self._plane(name, I16, 0, strip)
+        if self._layout.scale_type == "float16":
+            return self._from_halves(bits)
+        return code.bitcast(self._to_top(bits), self._floats)
 
-    def _as_float32(self, words: Value, exponent_bits: int, bits: int) -> Value:
-        """A smaller float, from the top of each word. Its exponent keeps its own bias."""
+    def _from_halves(self, bits: Value) -> Value:
         code = self._code
-        gap = 8 - exponent_bits
-        mask = 1 << 31 | (2 ** (bits - 1) - 1) << 32 - bits - gap
-        moved = code.and_(code.ashr(words, self._integers(gap)), self._integers(mask))
-        return code.bitcast(moved, self._floats)
+        if self._instructions.kind != "portable":
+            return code.fpext(code.bitcast(bits, Vector(ir.HalfType(), self._lanes)), self._floats)
+        # Without an instruction for it, LLVM would call a library that isn't there. The exponent
+        # gets three more bits, and the product changes its bias from 15 to 127.
+        moved = code.ashr(self._to_top(bits), self._integers(3))
+        moved = code.and_(moved, self._integers(0x8FFFE000))
+        return code.fmul(code.bitcast(moved, self._floats), self._floats(2.0**112))
+
+    def _to_top(self, shorts: Value) -> Value:
+        return self._code.shl(self._code.zext(shorts, self._integers), self._integers(16))
 
 
 class _IntegerBlock(_Block):
@@ -210,10 +211,10 @@ class _FloatBlock(_Block):
         code = self._code
         with code.loop(RUN // 4) as each_quad:
             quad = code.add(code.mul(run, I64(RUN // 4)), each_quad.index)
+            halves = [self._as_halves(self._plane("codes", I32, quad, strip)) for strip in STRIPS]
             for byte in range(4):
-                to_top = self._integers(24 - 8 * byte)
-                words = [code.shl(self._plane("codes", I32, quad, s), to_top) for s in STRIPS]
-                values = [self._as_float32(each, exponent_bits=4, bits=8) for each in words]
+                own = range(byte * self._lanes, (byte + 1) * self._lanes)
+                values = [self._from_halves(code.pick(each, own)) for each in halves]
                 for (row, strip), total in self._totals.items():
                     place = self._records[row], (quad, 16), 4 * byte
                     x = code.spread(self._floats, self._lanes, *place)
@@ -222,5 +223,14 @@ class _FloatBlock(_Block):
     def results(self) -> Iterator[tuple[Cell, tuple[Value, Value]]]:
         code = self._code
         for (row, strip), total in self._totals.items():
-            scales = code.fmul(self._scales("scales", strip), self._floats(FP8_SUM_FACTOR))
+            scales = code.fmul(self._scales("scales", strip), self._floats(256.0))
             yield (row, strip), (code.load(total), scales)
+
+    def _as_halves(self, words: Value) -> Value:
+        """The bits of a float16 for each byte, input by input. Each is a 256th of its value."""
+        code = self._code
+        count = 4 * self._lanes
+        shorts = Vector(I16, count)
+        by_input = [4 * lane + byte for byte in range(4) for lane in range(self._lanes)]
+        codes = code.pick(code.bitcast(words, Vector(I8, count)), by_input)
+        return code.and_(code.shl(code.sext(codes, shorts), shorts(7)), shorts(0xBF80))

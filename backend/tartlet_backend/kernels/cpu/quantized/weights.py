@@ -62,8 +62,11 @@ class QuantizedPanels:
 
 def functions_of(scheme: Scheme) -> list[Function]:
     """The one that rounds, and a tile for each of `heights_of`."""
-    tiles = [Function(partial(write_tile, scheme, height), 5, 3) for height in heights_of(scheme)]
-    return [Function(partial(write_rounding, scheme), 2), *tiles]
+    tiles = [
+        Function(partial(write_tile, scheme, height), pointers=5, integers=3)
+        for height in heights_of(scheme)
+    ]
+    return [Function(partial(write_rounding, scheme), pointers=2), *tiles]
 
 
 def heights_of(scheme: Scheme) -> list[int]:
@@ -81,4 +84,4 @@ def table_of(scheme: Scheme) -> Tensor:
 
 @cache
 def _repacking(scheme: Scheme) -> int:
-    return compile_here([Function(partial(write_repacking, scheme), 2, 1)])[0]
+    return compile_here([Function(partial(write_repacking, scheme), pointers=2, integers=1)])[0]
