@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # Commands that need another machine, a download or minutes, with the test that does the same.
 ELSEWHERE = {
     "tartlet run --model openai-community/gpt2": "test_gpt2_completes_as_in_transformers",
+    "tartlet run .*--quantize": "test_quantize_reaches_the_backend",
     r"make |source |(\S+/)?pip install ": "test_an_installed_copy_runs_the_library",
     "tartlet serve .*--(replicas|ray-address)": (
         "test_one_address_reaches_and_shows_the_runs_of_all_replicas"

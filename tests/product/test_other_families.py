@@ -86,7 +86,7 @@ def test_per_layer_embeddings_need_tokens(served, tmp_path):
 def test_gpt2_completes_as_in_transformers():
     prompt = "The capital of France is"
     words = "completion", "--prompt", prompt, "--max-tokens", 12, "--temperature", 0
-    done = cli("run", "--model", GPT2, "--dtype", "float32", *words)
-    tokenizer = reference.tokenizer(GPT2)
+    tokenizer = reference.tokenizer(GPT2)  # First, since a download is announced on stderr.
     expected = tokenizer.decode(reference.greedy(GPT2, tokenizer.encode(prompt), 12))
+    done = cli("run", "--model", GPT2, "--dtype", "float32", *words)
     assert (done.stdout.strip(), done.stderr) == (expected.strip(), "")

@@ -67,3 +67,10 @@ def test_the_check_passes_with_a_gguf_file(files):
     done = cli("check", "--model", files[0], "--dtype", "float32", "--json")
     names = [json.loads(line).get("name") for line in done.stdout.splitlines()]
     assert done.returncode == 0 and "numba kernel: Q8_0 product" in names, done.stdout
+
+
+def test_quantize_reaches_the_backend(tmp_path):
+    model = tiny.make_model(tmp_path / "model", intermediate_size=40)
+    words = "completion", "--prompt", "the", "--max-tokens", 2
+    done = cli("run", "--model", model, "--quantize", "int8", "--kernels", "torch", *words)
+    assert done.returncode == 0 and "some weights are not quantized" in done.stderr
