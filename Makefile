@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	FUZZ=20 $(BIN)/pytest --timeout 0 tests/hardening tests/backend/test_state_machine.py \
-		tests/backend/test_gguf.py
+		tests/backend/test_gguf.py tests/backend/test_fair_shares.py
 
 # FLAGS="--quick --json" go to the script.
 soak: .venv/installed-dev
@@ -34,6 +34,7 @@ bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/techniques.py
 	$(BIN)/python benchmarks/neighbours.py
+	$(BIN)/python benchmarks/fair.py
 	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/kv.py
 	$(BIN)/python benchmarks/long_text.py

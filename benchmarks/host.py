@@ -23,7 +23,8 @@ from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.sampling.arrays import RESULT_FIELDS
 from tartlet_backend.sampling.reader import Pending
-from tartlet_backend.scheduler.scheduler import Budget, Scheduler
+from tartlet_backend.scheduler.budget import Budget
+from tartlet_backend.scheduler.scheduler import Scheduler
 
 STEP_SECONDS = 0.002
 STEPS = 192

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from harness import INFERLETS, alternate, daemon, parse_options, prompts, report, seconds
+from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -68,12 +69,12 @@ def scaling(repeats: int) -> dict[str, object]:
     """A full cache: each new prompt is looked up, inserted, and evicts the oldest."""
 
     def use(pool: Pool, prompt: list[int]) -> None:
-        sequence = Sequence(pool, 128, "default")
+        sequence = Sequence(pool, owners[pool], 128, "default")
         sequence.append(prompt)
         sequence.match_prefix()
         for page in sequence.pages:
             if not page.computed:
-                pool.allocate(page)
+                pool.allocate(page, sequence.owner, 128)
                 page.computed = PAGE_SIZE
         sequence.close()
 
@@ -82,6 +83,7 @@ def scaling(repeats: int) -> dict[str, object]:
         return seconds(lambda: [use(pool, prompt) for prompt in batch * 2]) / (400 * 256) * 1e9
 
     pools = {f"{pages:,} pages": Pool(None, pages, 0, pages) for pages in (10_000, 100_000)}
+    owners = {pool: Owner() for pool in pools.values()}
     for pool in pools.values():
         for prompt in prompts(pool.total // 16, 256):
             use(pool, prompt)

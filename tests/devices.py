@@ -17,7 +17,8 @@ from tartlet_backend.kv.pool import Pool
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.sources import open_model
 from tartlet_backend.protocol import BackendOptions
-from tartlet_backend.scheduler.scheduler import Budget, Scheduler
+from tartlet_backend.scheduler.budget import Budget
+from tartlet_backend.scheduler.scheduler import Scheduler
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -11,7 +11,8 @@ from tartlet_backend.plan import NO_FEED, TOKEN
 from tartlet_backend.plan.readouts import Readings
 from tartlet_backend.protocol import TartletError
 from tartlet_backend.protocol.layout import PAGE_SIZE
-from tartlet_backend.scheduler.scheduler import Budget, Scheduler
+from tartlet_backend.scheduler.budget import Budget
+from tartlet_backend.scheduler.scheduler import Scheduler
 
 GARBAGE = (-1, -1, -1)
 
@@ -63,15 +64,18 @@ class Device:
     """The executor, the store and the archive in one."""
 
     distributions, shifting_rounds = None, True
+    STEP_SECONDS = 0.001
 
     def __init__(self):
         self.slots, self.swap, self.files, self.sampled = {}, {}, {}, []
         self.faults = []  # For the next steps: "launch" or "finish".
         self.poison = None  # A token that fails every step that it is in.
         self.plans = []
+        self.now, self.surcharge = 0.0, lambda plan: 0  # Its clock, and what a step adds to it.
 
     def launch(self, plan):
         self.plans.append(plan)
+        self.now += self.STEP_SECONDS + self.surcharge(plan)
         fault = "launch" if self.poison in plan.rows[TOKEN].tolist() else None
         fault = fault or (self.faults.pop(0) if self.faults else None)
         for target, values in [(target, self._block(source)) for source, target in plan.copies]:
@@ -147,7 +151,9 @@ class CheckedEngine(Engine):
         self.inbox.put(lambda: then(work))
 
 
-def fake_engine(pages=64, swap=1000, cache=1000, tokens=32, readouts=16, window=None, overlap=True):
+def fake_engine(pages=64, swap=1000, cache=1000, window=None, overlap=True, checked=True, **budget):
     device = Device()
-    scheduler = Scheduler(Pool(device, pages, swap, cache), Budget(tokens, readouts), window)
-    return CheckedEngine(scheduler, device, device, None, overlap)
+    budget = Budget(**{"tokens": 32, "readouts": 16} | budget)
+    scheduler = Scheduler(Pool(device, pages, swap, cache), budget, window)
+    kind = CheckedEngine if checked else Engine
+    return kind(scheduler, device, device, None, overlap, clock=lambda: device.now)

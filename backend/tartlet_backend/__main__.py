@@ -10,7 +10,7 @@ from tartlet_backend.loading.sources import open_model
 from tartlet_backend.plan import DeviceLost
 from tartlet_backend.process import startup
 from tartlet_backend.process.parent_pipe import ParentPipe
-from tartlet_backend.protocol import BackendOptions, Listening
+from tartlet_backend.protocol import BackendOptions, Listening, TartletError
 
 
 def main() -> None:
@@ -32,13 +32,15 @@ def main() -> None:
         del model  # A GGUF file's vocabulary takes tens of megabytes.
     except DeviceLost:
         return parent.report(needs_torch_kernels=True)
+    except TartletError as error:
+        return parent.report(error=error.message)
     except (ModelError, OSError) as error:
         return parent.report(error=f"cannot load the model {options.model}: {error}")
     try:
         _server, port = listen(Service(engine, info, spool), where)
     except RuntimeError:
         return parent.report(error=f"cannot listen on {where.address}. Check --host and --port.")
-    engine.grammars.on_compiled = lambda: engine.inbox.put(lambda: None)  # Wakes it.
+    engine.grammars.post = engine.inbox.put
     gc.freeze()  # A full collection over torch's objects would stall a step.
     parent.report(port=port)
     try:

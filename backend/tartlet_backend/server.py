@@ -33,7 +33,8 @@ class Service(backend_pb2_grpc.BackendServicer):
 
     def GetStatus(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.Status:
         answer: SimpleQueue[pb.Status] = SimpleQueue()
-        self.engine.inbox.put(lambda: answer.put(self.engine.status(request.check)))
+        wanted = request.check, request.tenants
+        self.engine.inbox.put(lambda: answer.put(self.engine.status(*wanted)))
         return answer.get()
 
     def Connect(

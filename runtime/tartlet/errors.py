@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from tartlet_backend.protocol import TRY_AGAIN
 from tartlet_backend.protocol import TartletError as TartletError  # A backend raises it too.
 
 TartletError.__module__ = "tartlet"  # As users know it.
@@ -14,6 +15,12 @@ class Overloaded(TartletError):
 
 def overloaded(message: str) -> Overloaded:
     return Overloaded("limit-exceeded", message)
+
+
+def passes_by_itself(error: TartletError) -> bool:
+    """A backend's refusal comes through a guest, which keeps only its kind and its message."""
+    is_of_kv = error.kind in ("out-of-memory", "limit-exceeded")
+    return isinstance(error, Overloaded) or (is_of_kv and error.message.endswith(TRY_AGAIN))
 
 
 def invalid(message: str) -> TartletError:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +64,11 @@ def parse_json(text: str | bytes, name: str) -> Any:
         raise invalid(f"{name} is not valid JSON: {error}.") from None
     except RecursionError:
         raise invalid(f"{name} is nested too deeply.") from None
+
+
+def json_size(text: str) -> int:
+    """Its bytes in UTF-8, where an escape such as \\u0416 counts as what it stands for."""
+    if "\\" in text:
+        with suppress(ValueError):  # As one long string, with a slash for each quote.
+            text = json.loads('"' + text.replace('"', "/") + '"', strict=False)
+    return len(text if text.isascii() else text.encode("utf-8", "surrogatepass"))

@@ -1,7 +1,6 @@
 """Scheduling, the prefix cache and memory pressure, on a model that tells any wrong read."""
 
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -114,34 +113,10 @@ def test_idle_sequences_are_swapped_by_priority_and_last_use():
     assert resident == [True, False, True, False] and driver.engine.status().pages.swapped == 4
 
 
-def test_a_full_swap_space_fails_the_least_important_request_alone():
-    driver = start(pages=4, swap=0)
-    sequences = [driver.create(text(n, 30), run=driver.open_run(p)) for n, p in enumerate([200, 5])]
-    high, low = (driver.generate(sequence, 30) for sequence in sequences)
-    while not driver.results[low].done:
-        driver.step()
-    assert driver.results[low].error.kind == "out-of-memory"
-    assert "--swap-tokens" in driver.results[low].error.message
-    driver.send(drop=sequences[1])
-    assert driver.finish(high)[0].tokens == alone(text(0, 30), 30)
-
-
 def progress_after(driver, steps, *requests):
     for _ in range(steps):
         driver.step()
     return [len(driver.results[request].tokens) for request in requests]
-
-
-@pytest.mark.parametrize("gap", [1, 40, 255])
-def test_higher_priority_goes_first_and_the_lower_waits_by_the_gap_between_them(gap):
-    """A step takes one token here, and each 32 steps of waiting are worth 16 levels."""
-    driver = start(pages=200, tokens=1, overlap=False, window=4)
-    runs = driver.open_run(0), driver.open_run(gap)
-    low, high = (driver.generate(driver.create([1], run=run), 2000) for run in runs)
-    wait = 32 * -(-gap // 16)
-    assert progress_after(driver, wait, low, high) == [0, wait]
-    assert progress_after(driver, 1, low, high) == [1, wait]
-    assert progress_after(driver, wait + 1, low, high) == [2, 2 * wait]
 
 
 def test_two_hundred_forks_do_not_crowd_out_a_single_stream():
@@ -217,9 +192,8 @@ def test_the_check_finds_what_is_wrong(damage):
 
 
 def test_input_is_read_in_small_chunks_only_while_a_stream_waits():
-    driver = start()
-    scheduler, plans = driver.engine.scheduler, driver.engine.executor.plans
-    scheduler.budget = replace(scheduler.budget, beside_streams=4)
+    driver = start(beside_streams=4)
+    plans = driver.engine.executor.plans
     stream = driver.generate(driver.create([1]), 3)
     results = driver.finish(stream, driver.generate(driver.create(text(0, 100)), 1))
     assert [plan.row_count for plan in plans] == [6, 6, 6, 32, 32, 21]

@@ -39,6 +39,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         pages=st.sampled_from([4, 7, 64]),
         cache=st.sampled_from([0, 2, 64, 64]),
+        swap=st.sampled_from([1000, 1000, 8]),
         tokens=st.sampled_from([3, 20, 200]),
         window=st.sampled_from([None, 5, 20]),
         overlap=st.booleans(),
@@ -46,6 +47,8 @@ class Machine(RuleBasedStateMachine):
     def start(self, window, **options):
         logging.disable(logging.ERROR)
         self.options, self.window = options, window
+        self.is_tight = options["swap"] < 1000  # KV is dropped, and work may be refused.
+        self.unreplayable = set()  # Sequences that were ever joined or restored, or their forks.
         info = pb.ModelInfo(
             vocab_size=9,
             context_length=150,
@@ -109,7 +112,9 @@ class Machine(RuleBasedStateMachine):
     @rule(number=picks)
     def fork(self, number):
         sequence, model = self.pick(number)
-        self.live[sequence.fork()] = model.part(range(sequence.length()))
+        self.live[fork := sequence.fork()] = model.part(range(sequence.length()))
+        if sequence in self.unreplayable:
+            self.unreplayable.add(fork)
 
     @rule(number=picks, less=st.integers(0, 20))
     def truncate(self, number, less):
@@ -141,6 +146,7 @@ class Machine(RuleBasedStateMachine):
         if own := [page for page in self.pages if page.run is sequence.run]:
             pages = [own[n % len(own)] for n in chosen]
             for joined in self.allowed(kv.Sequence.join, sequence.run, pages):
+                self.unreplayable.add(joined)
                 kvs = [kv for page in pages for kv in self.pages[page].kvs]
                 self.live[joined] = BruteForce(
                     self.window, kvs, [v for page in pages for v in page.visible()]
@@ -206,7 +212,9 @@ class Machine(RuleBasedStateMachine):
         model = model.part(keep)
         if renumber:
             model.kvs = [turned(kv, index - kv[1]) for index, kv in enumerate(model.kvs)]
-        self.expect_sequence(sequence.compact(keep, renumber), model)
+        self.expect_sequence(
+            sequence.compact(keep, renumber), model, sequence not in self.unreplayable
+        )
 
     @rule(number=picks, how=st.sampled_from(["save", "share"]))
     def store(self, number, how):
@@ -227,13 +235,15 @@ class Machine(RuleBasedStateMachine):
         name, (start, model) = list(self.stored.items())[number % len(self.stored)]
         more = [None] if start is kv.Sequence.load else []
         self.expect_sequence(
-            start(self.runs[number % 2], self.models[number % 2], name, *more), model
+            start(self.runs[number % 2], self.models[number % 2], name, *more), model, False
         )
 
-    def expect_sequence(self, work, model):
+    def expect_sequence(self, work, model, is_replayable):
         def check():
             for sequence in self.allowed(work.take):
                 self.live[sequence] = model.part(range(len(model.kvs)))
+                if not is_replayable:
+                    self.unreplayable.add(sequence)
             return True
 
         self.work[work] = check, None
@@ -258,12 +268,10 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def crash(self):
-        """What is plain goes on in a new backend. The rest says that it is lost, and is dropped."""
+        """What can be replayed goes on in a new backend. The rest says that it is lost."""
         self.crashes += 1
-        by_hand = [
-            work for work in self.work if work._sequence.layout.recomputable_prefix != kv.ALL
-        ]
         self.link.interrupt()
+        by_hand = [work for work in self.work if work._sequence.lost]
         self.start_backend(self.engine.executor.files)
         self.stored = {n: s for n, s in self.stored.items() if s[0] is kv.Sequence.load}
         self.pages.clear()
@@ -271,6 +279,7 @@ class Machine(RuleBasedStateMachine):
             if work in by_hand or (self.crashes > 2 and getattr(work, "_error", None)):
                 self.end(work)
         for sequence in [sequence for sequence in self.live if sequence.lost]:
+            assert sequence in self.unreplayable or self.crashes > 2
             with pytest.raises(TartletError, match="built by hand"):
                 sequence.append([1])
             del self.live[sequence]
@@ -286,7 +295,8 @@ class Machine(RuleBasedStateMachine):
     def run(self, steps, deliver):
         self.link.flush(True)
         for _ in range(steps):
-            self.engine.step()
+            if not self.engine.step() and self.engine._stuck_since:
+                self.engine._stuck_since = 1  # Long ago.
             while not self.engine.inbox.empty():
                 self.engine.inbox.get()()
             self.engine.report(idle=True)
@@ -297,6 +307,7 @@ class Machine(RuleBasedStateMachine):
                 done = work._ticket in work.run.ready and check()
             except TartletError as error:
                 explained = {"closed": True, "internal": self.faults >= 3}
+                explained["out-of-memory"] = self.is_tight
                 assert explained.get(error.kind) or self.may_be_lost(work, error), error
                 done = True
             if done:

@@ -11,7 +11,7 @@ from watched import slow_to_compile, watch
 from inside import refused
 from stack import TESTS, Guests, pages
 from tartlet import TartletError
-from tartlet_sdk import Context, Inferlet, Model, emit, publish, receive, spawn, subscribe
+from tartlet_sdk import Context, Grammar, Inferlet, Model, emit, publish, receive, spawn, subscribe
 
 WAT = (TESTS / "guests/bad.wat").read_text()
 CASES = re.findall(r"\w+", re.search(r"\(elem(.*?)\)", WAT, re.S)[1])
@@ -325,7 +325,11 @@ def test_a_request_larger_than_the_pool_is_refused_at_once(strict):
         with refused("out-of-memory", "200", "128"):
             Context().append(range(200))
         with refused("out-of-memory", "501", "128"):
-            await Context().append([1]).generate(500)
+            await Context().append([1]).generate(500, ignore_eos=True)
+        reply = await Context().append([1]).generate(500, grammar=Grammar.choice(["a"]))
+        assert (reply.text, reply.finish_reason) == ("a", "stop")
+        reply = await Context().append([1]).generate(500, ignore_eos=True, stop="never said")
+        assert (len(reply.tokens), reply.finish_reason) == (127, "length")
         return len((await Context().append([1]).generate(ignore_eos=True)).tokens)
 
     assert strict(main) == 127

@@ -49,7 +49,7 @@ def events(log):
     return [json.loads(line) for line in log.read_text().splitlines() if line.startswith("{")]
 
 
-async def everything_plain():
+async def everything_that_goes_on():
     """Each kind of work is under way, or has unread steps, while it waits for the message."""
     import asyncio
 
@@ -87,13 +87,24 @@ async def everything_plain():
     await hooked.generate(3, sampler=Sampler(seed=1), ignore_eos=True)
     go, drawn = asyncio.Event(), Sampler(0.9, seed=3, presence_penalty=0.5, min_tokens=300)
     root, grammar = Context().append([5, 6, 7]), Grammar.regex("(ab|c){150}d")
+    hidden = root.fork().append(range(9, 40)).hide(2, 20)
+    shifted = await hidden.fork().compact(range(22, 34), renumber=True)
+    await shifted.generate(3, ignore_eos=True)
+    await shifted.compact(range(2, 15), renumber=True)
+    masked, embedded = root.fork(), root.fork()
+    tree = [[True, False, False], [True, True, False], [True, False, True]]
+    await masked.forward([8, 9, 10], mask=tree)
+    await embedded.forward(embeddings=[[0.3] * 64, [-0.2] * 64])
+    by_hand = [hidden, hidden.fork().append([4]), shifted, masked, embedded.append([4])]
     tasks = asyncio.gather(
         paused(root.fork()),
         paused(root.fork(), sampler=drawn),
         paused(root.fork(), grammar=grammar),
         paused(root.fork().constrain(Grammar.regex("[a-f]{999}"))),
         paused(hooked, sampler=drawn),
+        paused(hooked.fork().hide(0, 1), sampler=drawn),
         picked(root.fork()),
+        *(paused(each) for each in by_hand),
         chat(Context()),
     )
     await asyncio.sleep(0.5)
@@ -105,7 +116,11 @@ async def everything_plain():
 
 async def built_by_hand():
     context = await Context().append(range(3, 43)).prefill()
-    hidden, (page, *_) = context.fork().hide(20, 30), context.pages()
+    page, *others = context.pages()
+    joined = Context.join(others)
+    too_often = context.fork()
+    for _ in range(4097):
+        too_often.hide(20, 30)
     (readout,) = await context.fork().forward([1], distribution=True)
     before = await context.fork().truncate(20).next(top=1)
     feeding = [Hook.logits(lambda at: at.feed(at.embedding))]
@@ -119,22 +134,23 @@ async def built_by_hand():
     with refused("backend-lost", "has fed"):
         await anext(unread)
     assert (await running.generate(2)).tokens == (await fed.truncate(40).generate(2)).tokens
-    with refused("backend-lost", "built by hand"):
-        await hidden.generate(1)
+    for lost in joined, too_often:
+        with refused("backend-lost", "built by hand"):
+            await lost.generate(1)
     with refused("backend-lost"):
         Context.join([page])
     with refused("backend-lost", "distribution"):
         readout.distribution.residual([(1, 0.5)])
-    return (await hidden.truncate(20).next(top=1))[0][0] == before[0][0]
+    return (await too_often.truncate(20).next(top=1))[0][0] == before[0][0]
 
 
-def test_plain_contexts_go_on_after_a_kill_and_the_rest_says_that_it_is_lost(guest, llama):
-    client, calm = guest.client, guest.launch(everything_plain)
+def test_contexts_go_on_after_a_kill_and_the_rest_says_that_it_is_lost(guest, llama):
+    client, calm = guest.client, guest.launch(everything_that_goes_on)
     calm.close_input()
     usual = calm.result()
     assert usual[0][0][:40] == reference.greedy(llama, [5, 6, 7], 40)
 
-    runs = [guest.launch(everything_plain), guest.launch(built_by_hand)]
+    runs = [guest.launch(everything_that_goes_on), guest.launch(built_by_hand)]
     for run in runs:
         next(iter(run))
     os.kill(old := model(client)["backend_pid"], signal.SIGKILL)

@@ -1,6 +1,7 @@
 """What llguidance does with added tokens, and with grammars that are too much for it."""
 
 import json
+import queue
 import threading
 
 import pytest
@@ -28,7 +29,7 @@ def allowed(guide, tokens):
 
 
 def accepts(source, text):
-    guide, tokens = GrammarState(GRAMMARS, source, 0), [*TOKENIZER.encode(text).ids, END]
+    guide, tokens = GrammarState(GRAMMARS, source, 0, None), [*TOKENIZER.encode(text).ids, END]
     return all(token in allowed(guide, tokens[:at]) for at, token in enumerate(tokens))
 
 
@@ -49,7 +50,7 @@ def test_an_added_token_fits_its_text_and_its_name(make, source):
 
 def test_the_forced_spelling_of_a_special_token_stays_text():
     text = "a<|im_start|>b<|im_end|>"
-    guide, tokens = GrammarState(GRAMMARS, grammar.from_choice([text]), 0), []
+    guide, tokens = GrammarState(GRAMMARS, grammar.from_choice([text]), 0, None), []
     while (token := allowed(guide, tokens)[0]) != END:
         tokens.append(token)
     assert TOKENIZER.decode(tokens, skip_special_tokens=True) == text
@@ -112,7 +113,7 @@ def driver(llama):
 
 def test_others_go_on_while_a_grammar_compiles(driver):
     compiler, go, woken = driver.connection._grammars, threading.Event(), threading.Event()
-    compiler.on_compiled = woken.set
+    compiler.post = lambda settle: woken.set()
     compiler._thread.submit(go.wait, 60)
     held = driver.generate(driver.create([5]), 2, grammar=grammar.from_regex("a+"))
     driver.finish(driver.generate(driver.create([6]), 3))
@@ -121,9 +122,27 @@ def test_others_go_on_while_a_grammar_compiles(driver):
     assert woken.wait(60) and len(driver.finish(held)[0].tokens) == 2
 
 
-def test_a_run_with_slow_masks_gets_one_of_them_in_a_step(driver, monkeypatch):
-    monkeypatch.setattr(constraints, "RUN_SECONDS_PER_STEP", 0)
-    source, other = grammar.from_regex("[a-z]{9}"), driver.open_run()
+def test_a_tenant_pays_for_its_grammars_and_cannot_fill_the_queue_for_compiling(driver):
+    compiler, go, posted = driver.connection._grammars, threading.Event(), queue.SimpleQueue()
+    compiler.post = posted.put
+    compiler._thread.submit(go.wait, 60)
+    for number in range(9):
+        driver.generate(driver.create([5]), 2, grammar=grammar.from_regex(f"a{{{number + 5}}}"))
+    other = driver.open_run(tenant="other")
+    request = driver.generate(driver.create([5], run=other), 1, grammar=grammar.from_regex("b+"))
+    driver.step()
+    go.set()
+    for _ in range(3):
+        posted.get(timeout=60)()
+    assert len(driver.engine.scheduler.debts.bill) == 2
+    for _ in range(4):
+        driver.step()
+    assert driver.results[request].done
+
+
+def test_a_tenant_with_slow_masks_gets_one_of_them_in_a_step(driver, monkeypatch):
+    monkeypatch.setattr(constraints, "SECONDS_PER_STEP", 0)
+    source, other = grammar.from_regex("[a-z]{9}"), driver.open_run(tenant="other")
     ids = [driver.generate(driver.create([5]), 2, grammar=source) for _ in range(3)]
     ids.append(driver.generate(driver.create([5], run=other), 2, grammar=source))
     driver.engine.overlap = False
@@ -137,7 +156,7 @@ def test_the_same_holds_for_masks_that_are_made_after_the_launch(driver, monkeyp
     (alone,) = driver.finish(driver.generate(driver.create([5]), 9, sampler, grammar=source))
     ids = [driver.generate(driver.create([5]), 9, sampler, grammar=source) for _ in range(3)]
     driver.step()
-    monkeypatch.setattr(constraints, "RUN_SECONDS_PER_STEP", 0)
+    monkeypatch.setattr(constraints, "SECONDS_PER_STEP", 0)
     driver.step()
     driver.step()
     assert [len(driver.results[id].tokens) for id in ids] == [2, 1, 1]

@@ -14,9 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tartlet
+from inside import refused
 from stack import FUZZ, Guests, assert_nothing_in_use, wait_until
 from tartlet import TartletError
 from tartlet.daemon.api.admission import Nesting
+from tartlet.files import json_size
 from tartlet_sdk import emit, receive, store
 
 LIMITS = {"max_runs": 2, "max_requests": 24, "upload_size": 1, "unread_space": 1}
@@ -184,3 +186,35 @@ def test_the_output_of_a_tenants_runs_is_bounded_together(guest):
         guest.client.attach(large).result()
     (run := guest.client.attach(small)).close_input()
     assert len(list(run)) == 150
+
+
+@given(st.text())
+@settings(derandomize=True, max_examples=200 * FUZZ)
+def test_json_counts_by_its_letters_however_they_are_spelled(text):
+    for ascii in True, False:
+        assert json_size(json.dumps([text], ensure_ascii=ascii)) == len(text.encode()) + 4
+
+
+def test_limits_count_letters_and_not_their_escapes(guest):
+    async def main(text: str):
+        await store.set("long", text)
+        with refused("limit-exceeded", "1,200,002 bytes"):
+            await store.set("longer", text + text[:200_000])
+        assert await store.get("long") == text and await store.delete("long")
+        emit("stored")
+        return await receive() == text
+
+    run = guest.launch(main, text=(text := "ж" * 400_000))
+    next(iter(run))
+    run.send(text)
+    assert run.result() is True
+
+
+def test_head_answers_as_get_does_even_for_a_stream_that_never_ends(guest, http):
+    run = guest.launch(wait)
+    for path in "/health", "/", "/v1/status", f"/v1/runs/{run.id}/events", "/v1/runs/none":
+        with http.stream("GET", path) as whole:
+            expected = whole.status_code, whole.headers["content-type"], b""
+        head = http.head(path)
+        assert (head.status_code, head.headers["content-type"], head.content) == expected
+    run.cancel()

@@ -56,11 +56,25 @@ def test_a_store_of_format_1_opens_with_its_values_and_its_sizes(tmp_path):
     with_store(tmp_path, work, store_space=0)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_escape_counts_as_its_letter_also_in_a_value_from_format_1(tmp_path, version):
+    async def work(store):
+        assert await store.get("default", "notes/é") == '"\\u0436"'
+        with pytest.raises(TartletError, match=f"would hold {64 + 5 + 3 + 64 + 8 + 4} bytes"):
+            await store.set("default", "count", "420")
+
+    shutil.copy(TESTS / f"data/store-{version}.sqlite", path := tmp_path / "store.sqlite")
+    if version == 1:
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE entries SET value = ? WHERE value != '41'", ['"\\u0436"'])
+    with_store(tmp_path, work, store_space=0)
+
+
 def test_a_later_format_and_a_damaged_file_are_refused_and_left_alone(tmp_path):
     path = tmp_path / "store.sqlite"
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    for content, words in ((path.read_bytes(), "has format 2"), (b"garbage" * 99, "is damaged")):
+        database.execute("PRAGMA user_version = 3")
+    for content, words in ((path.read_bytes(), "has format 3"), (b"garbage" * 99, "is damaged")):
         path.write_bytes(content)
         with pytest.raises(TartletError, match=words) as error:
             with_store(tmp_path, lambda store: store.set("a", "k", "1"))

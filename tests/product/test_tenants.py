@@ -46,6 +46,10 @@ run_timeout = 0.01
 [tenants.single]
 max-requests = 1
 
+[tenants.heavy]
+weight = 2.5
+tenant_tokens = 64
+
 [tenants.mistyped]
 max_runs = 1
 """
@@ -78,7 +82,7 @@ class Team:
 def team(own_settings, llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("team")
     shutil.copy(SAMPLE, folder / "keys.json")
-    for tenant in ("small", "hasty", "single"):
+    for tenant in ("small", "hasty", "single", "heavy"):
         KeyFile(folder).create(tenant)
     (folder / "team.toml").write_text(CONFIG)
     words = "--model", llama, "--dtype", "float32", "--config", folder / "team.toml"
@@ -113,9 +117,9 @@ def runs(client):
 
 
 async def echo():
-    await Context().append([7] * 20).prefill()
-    emit("ready")
-    return await receive()
+    with await Context().append([7] * 20).prefill():
+        emit("ready")
+        return await receive()
 
 
 def waiting(guests):
@@ -292,7 +296,7 @@ def test_what_a_request_starts_as_its_key_is_revoked_is_ended_too(tmp_path):
         ("", "is damaged"),
         ('{"format": 1, "keys": [{"id": "a"}]}', "is damaged"),
         (SAMPLE.read_text().replace('"ada"', '"../ada"'), "is damaged"),
-        ('{"format": 2, "keys": []}', "Upgrade Tartlet"),
+        ('{"format": 3, "keys": []}', "Upgrade Tartlet"),
     ],
     ids=["empty", "fields", "tenant", "newer"],
 )
@@ -590,6 +594,57 @@ def test_quotas_of_work_bind_only_their_tenant(team, ada):
     assert small.client.run("completion", prompt="a", max_tokens=0) == ""
 
 
+def test_a_tenants_runs_together_keep_to_its_tokens_and_openai_clients_get_429(team, llama):
+    heavy = team.member("heavy")
+    held = [waiting(heavy) for _ in range(3)]  # They share their first page.
+    with pytest.raises(TartletError, match=r"64 tokens together \(--tenant-tokens") as error:
+        heavy.client.run("completion", prompt="the", max_tokens=1)
+    assert error.value.kind == "limit-exceeded"
+    headers = {"Authorization": f"Bearer {heavy.client.api_key}"}
+    body = {"model": str(llama), "prompt": "the", "max_tokens": 1}
+
+    def complete(**more):
+        url = f"{team.url}/v1/completions"
+        return httpx.post(url, json=body | more, headers=headers, trust_env=False)
+
+    for refusal in complete(), complete(stream=True):
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+    for run in held:
+        run.cancel()
+    assert complete().status_code == 200
+    assert complete(prompt=[5] * 65).status_code == 400, "that would never fit"
+
+
+def test_only_an_operators_key_sees_each_tenants_figures(team, ada, llama):
+    made = command("keys", "create", "ops", "--operator", "--data-dir", team.folder)[1].strip()
+    assert "OPERATOR" in command("keys", "list", "--data-dir", team.folder)[1]
+    held = [waiting(team.member(name)) for name in ("small", "heavy", "watched")]
+    tenants = team.client(made).status()["models"][0]["tenants"]
+    tokens = {"computed_tokens": 20, "cached_tokens": 0}
+    pages = {"pages_in_use": 2, "pages_swapped": 0}
+    assert tenants["watched"] == {"weight": 1, "waited_seconds": 0} | tokens | pages
+    assert tenants["heavy"]["weight"] == 2.5
+    assert tenants["small"]["weight"] == pytest.approx(2 ** ((10 - 128) / 16))
+    assert "watched" in command("status", "--server", team.url, "--api-key", made)[1]
+
+    def metrics(key):
+        headers = {"Authorization": f"Bearer {key}"}
+        return httpx.get(f"{team.url}/metrics", headers=headers, trust_env=False).text
+
+    assert f'_pages{{model="{llama}",state="in_use",tenant="watched"}} 2' in metrics(made)
+    manual = (TESTS.parent / "docs/operations.md").read_text()
+    assert all(f"`{x}`" in manual for x in re.findall(r"TYPE tartlet_(tenant_\w+)", metrics(made)))
+    assert "watched" not in metrics(SAMPLE_KEY) + json.dumps(ada.client.status())
+    for run in held:
+        run.cancel()
+
+
+def test_the_keys_of_format_2_say_who_is_an_operator(tmp_path):
+    shutil.copy(TESTS / "data/keys-2.json", tmp_path / "keys.json")
+    found = {key.tenant: key.operator for key in KeyFile(tmp_path).read()}
+    assert found == {"ada": False, "bob": False, "ops": True}
+
+
 def test_the_config_gives_each_tenant_its_quotas_and_warns_of_one_without_a_key(team):
     settings = load_settings({"max_runs": 9}, team.folder / "team.toml")
     assert [settings.of(tenant).max_runs for tenant in ("small", "hasty", "ada")] == [2, 9, 9]
@@ -606,6 +661,8 @@ def test_the_config_gives_each_tenant_its_quotas_and_warns_of_one_without_a_key(
         ("[tenants.ada]\nmax_run = 1", "Did you mean max_runs?"),
         ("[tenants.ada]\nport = 1", "goes above the first table"),
         ("[tenants.ada]\nmax_runs = -1", "tenants.ada.max_runs in"),
+        ("[tenants.ada]\nweight = 0", "from 0.001 to 1000"),
+        ("weight = 2", "goes in a tenant's table"),
         ("[tenants]\nmax_runs = 1", "a table for each tenant"),
     ],
 )

@@ -26,8 +26,9 @@ class Driver:
     def send(self, **command: Any) -> None:
         self.connection.apply(pb.Commands(commands=[command]))
 
-    def open_run(self, priority: int = 128, tenant: str = "default") -> int:
-        self.send(open_run={"run": (run := next(self.ids)), "priority": priority, "tenant": tenant})
+    def open_run(self, priority: int = 128, tenant: str = "default", **more: float) -> int:
+        run = next(self.ids)
+        self.send(open_run={"run": run, "priority": priority, "tenant": tenant} | more)
         return run
 
     def create(

@@ -43,15 +43,19 @@ def check_forward(sequence: Sequence, command: pb.Forward) -> None:
     check_indices(sequence, readouts)
     require(len(command.probes.distributions) in (0, len(readouts)), "each readout has a name")
     if kind == "compact":
-        check_indices(sequence, command.compact.keep)
-        _check_state(state := command.compact.state)
-        require(len(state.tokens) == len(command.compact.keep), "a state has the kept tokens")
+        check_compact(sequence, command.compact)
     elif kind == "save":
         _check_state(command.save.state)
     elif kind == "share":
         require(0 <= command.share.seconds <= LOAN_SECONDS, "a share lasts at most a day")
     elif kind:
         require(not sequence, "only an empty sequence loads or takes")
+
+
+def check_compact(sequence: Sequence, order: pb.Compact) -> None:
+    check_indices(sequence, order.keep)
+    _check_state(order.state)
+    require(len(order.state.tokens) == len(order.keep), "a state has the kept tokens")
 
 
 def _check_state(state: pb.State) -> None:

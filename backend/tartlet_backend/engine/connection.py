@@ -8,14 +8,21 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, Protocol
 
-from tartlet_backend.engine.checks import check_append, check_forward, check_indices, require
+from tartlet_backend.engine.checks import (
+    check_append,
+    check_compact,
+    check_forward,
+    check_indices,
+    require,
+)
 from tartlet_backend.engine.device_errors import DeviceErrors
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
+from tartlet_backend.engine.moves import Moves
 from tartlet_backend.engine.transfers import Transfers
 from tartlet_backend.grammar.masks import Grammars, GrammarState
 from tartlet_backend.kv.page import Extra
-from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.kv.sequence import Sequence, keep_for_good
 from tartlet_backend.plan import Executor, Variant
 from tartlet_backend.plan.readouts import GREEDY, Readouts
 from tartlet_backend.protocol import TartletError
@@ -26,12 +33,15 @@ from tartlet_backend.scheduler.scheduler import Scheduler
 
 HOLD_SECONDS = 0.010  # How long a generation's tokens may wait for others to share their frame.
 MAX_JOBS = 16  # A run with more gets no echo, and so its guest waits.
+FREE_SECONDS = 1e-4  # A shorter command is not worth tracing to its run.
 
 
 class EngineParts(Protocol):
     """What a connection uses of the engine."""
 
     scheduler: Scheduler
+    clock: Callable[[], float]
+    moves: Moves
     transfers: Transfers
     grammars: Grammars
     held_distributions: HeldDistributions
@@ -44,6 +54,8 @@ class Connection:
     def __init__(self, engine: EngineParts, send: Callable[[pb.Results | None], None]) -> None:
         """`send` takes each frame for the worker, and None when the connection has ended."""
         self.scheduler = engine.scheduler
+        self._clock = engine.clock
+        self._moves = engine.moves
         self._transfers = engine.transfers
         self._send = send
         self._grammars = engine.grammars
@@ -69,9 +81,14 @@ class Connection:
     def apply(self, frame: pb.Commands) -> None:
         self._settled = frame.settled
         self._yielding = frame.yielding
+        began = self._clock()
         for command in frame.commands:
-            kind = command.WhichOneof("kind")
-            getattr(self, f"_{kind}")(getattr(command, str(kind)))
+            kind = str(command.WhichOneof("kind"))
+            getattr(self, f"_{kind}")(order := getattr(command, kind))
+            now = self._clock()
+            if now - began > FREE_SECONDS and (run := self._sender(kind, order)):
+                run.charge(now - began)
+            began = now
 
     def close(self) -> None:
         for run in list(self.runs):
@@ -102,10 +119,21 @@ class Connection:
         self._send(pb.Results(progress=progress, usage=self._usage, echoes=echoes, busy=self._busy))
         self._usage = []
 
+    def _sender(self, kind: str, order: Any) -> Run | None:
+        """Of a command that has been applied. Those that only let go of things are free."""
+        if kind == "forward" and order.HasField("query"):
+            order = order.query
+        number = order if kind == "compute" else getattr(order, "sequence", None)
+        if number in self.sequences:
+            return self.sequences[number][1]
+        return self.runs.get(getattr(order, "run", -1))
+
     def _take_echoes(self) -> list[int]:
-        """Nobody waits for a job, so nothing else keeps a guest from piling them up."""
+        """Nobody waits for jobs or commands, so nothing else keeps a guest from piling them up."""
         jobs = Counter(request.run for request in self.scheduler.requests if request.is_job)
-        behind = {n for n in self._echoes if n in self.runs and jobs[self.runs[n]] > MAX_JOBS}
+        asking = {n: self.runs[n] for n in self._echoes if n in self.runs}
+        debts = self.scheduler.debts
+        behind = {n for n, run in asking.items() if jobs[run] > MAX_JOBS or debts.holds_back(run)}
         due = [n for n in self._echoes if n not in behind]
         self._echoes = list(behind)
         return due
@@ -129,7 +157,7 @@ class Connection:
 
     def _open_run(self, command: pb.OpenRun) -> None:
         require(command.run not in self.runs, "a run opens once")
-        self.runs[command.run] = Run(command.tenant, command.priority)
+        self.runs[command.run] = self.scheduler.open_run(command)
 
     def _close_run(self, number: int) -> None:
         run = self.runs.pop(number)
@@ -142,6 +170,7 @@ class Connection:
         self._transfers.end_loans(run)
         self._held.drop(run, run.distributions)
         run.arrays.clear()
+        run.end()
         usage = pb.Usage(
             run=number, computed_tokens=run.computed_tokens, cached_tokens=run.cached_tokens
         )
@@ -150,7 +179,8 @@ class Connection:
     def _create(self, command: pb.Create) -> None:
         require(command.sequence not in self.sequences, "a new sequence has a new number")
         run = self.runs[command.run]
-        self._adopt(command.sequence, Sequence(self.scheduler.pool, run.priority, run.tenant), run)
+        sequence = Sequence(self.scheduler.pool, run.tenant.pages, run.priority, run.tenant.name)
+        self._adopt(command.sequence, sequence, run)
 
     def _fork(self, command: pb.Fork) -> None:
         parent, run = self.sequences[command.parent]
@@ -174,10 +204,15 @@ class Connection:
                 sequence.set_extra(index, Extra(embedding, int.from_bytes(unseen, "little")))
 
     def _keep(self, command: pb.Keep) -> None:
-        sequence, _ = self._idle(command.sequence)
+        sequence, run = self._idle(command.sequence)
         require(command.indices, "something is kept")
         check_indices(sequence, command.indices, command.first)
-        self._transfers.keep(sequence, command.first, command.indices[:])
+        self._moves.keep(sequence, run, command.first, command.indices[:])
+
+    def _recompact(self, command: pb.Recompact) -> None:
+        sequence, run = self._idle(command.sequence)
+        check_compact(sequence, command.compact)
+        self._moves.compact_later(sequence, run, command.compact)
 
     def _derive(self, command: pb.Derive) -> None:
         @self._device_errors.blaming("making the distribution")
@@ -203,7 +238,7 @@ class Connection:
     def _query(self, command: pb.Forward) -> None:
         """Answered at once, since it needs no step."""
         run = self.runs[command.query.run]
-        nothing = Sequence(self.scheduler.pool, 0, None)
+        nothing = Sequence(self.scheduler.pool, run.tenant.pages, 0, None)
         nothing.close()
         request = self.requests[command.id] = Request(command, run, nothing)
         index = command.readouts[0]
@@ -248,6 +283,7 @@ class Connection:
         for part in command.parts:
             source, _ = self._idle(part.sequence)
             require(source.visible[part.page], "a joined page has a visible token")
+            keep_for_good([source.pages[part.page]])
             sequence.adopt(source, [part.page])
 
     def _configure(self, command: pb.Configure) -> None:
@@ -256,22 +292,24 @@ class Connection:
             self._idle(command.sequence)
         if command.HasField("priority"):
             sequence.priority = command.priority
+            sequence.note_use()
         if command.HasField("prefix_cache"):
-            sequence.scope = run.tenant if command.prefix_cache else None
+            sequence.scope = run.tenant.name if command.prefix_cache else None
         if command.HasField("variant"):
             sequence.variant = Variant.of(command.variant)
         if command.HasField("grammar"):
-            sequence.grammar_state = self._start_grammar(command.grammar, len(sequence))
+            start = command.grammar_start if "grammar_start" in command else len(sequence)
+            sequence.grammar_state = self._start_grammar(command.grammar, start, run)
         if command.hooks:
-            with self._transfers.failing_later(sequence):
+            with self._moves.failing_later(sequence):
                 changes = self._arrays.read_hooks(run, command.hooks)
                 sequence.hooks = sequence.hooks.changed(changes)
 
-    def _start_grammar(self, grammar: str, start: int) -> GrammarState | None:
-        return GrammarState(self._grammars, grammar, start) if grammar else None
+    def _start_grammar(self, grammar: str, start: int, run: Run) -> GrammarState | None:
+        return GrammarState(self._grammars, grammar, start, run) if grammar else None
 
     def _unshare(self, command: pb.Unshare) -> None:
-        self._transfers.unshare(self.runs[command.run].tenant, command.name)
+        self._transfers.unshare(self.runs[command.run].tenant.name, command.name)
 
     def _forward(self, command: pb.Forward) -> None:
         require(command.id not in self.requests, "a new request has a new number")
@@ -282,7 +320,7 @@ class Connection:
         request = self.requests[command.id] = Request(command, run, sequence)
         self._latest[command.sequence] = command.id
         start = len(sequence) - command.generate.begun
-        request.constraints.grammar_state = self._start_grammar(command.grammar, start)
+        request.constraints.grammar_state = self._start_grammar(command.grammar, start, run)
         if kind := command.WhichOneof("then"):
             request.then = partial(self._transfers.start, kind, getattr(command, kind))
         try:

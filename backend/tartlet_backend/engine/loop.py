@@ -13,6 +13,7 @@ from tartlet_backend.engine.connection import Connection
 from tartlet_backend.engine.device_errors import DeviceErrors
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
+from tartlet_backend.engine.moves import Moves
 from tartlet_backend.engine.transfers import Archive, Transfers
 from tartlet_backend.grammar.masks import Grammars
 from tartlet_backend.graph.types import ModelSizes
@@ -41,12 +42,16 @@ class Engine:
         raise_if_lost: Callable[[], None] = lambda: None,
         sizes: ModelSizes = UNKNOWN_SIZES,
         array_bytes: int = sys.maxsize,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """With `overlap`, a step is launched before the one in flight is finished.
 
         `raise_if_lost` is called after each failure, and raises DeviceLost if that is its cause.
-        Hooks are checked against `sizes`, and their arrays may take `array_bytes`.
+        Hooks are checked against `sizes`, and their arrays may take `array_bytes`. Runs are charged
+        by the `clock`.
         """
+        self.clock = clock
+        self._working_since = clock()
         self.scheduler = scheduler
         self.executor = executor
         self.overlap = overlap
@@ -54,9 +59,8 @@ class Engine:
         self.held_distributions = HeldDistributions(max_distributions)
         self.device_errors = DeviceErrors(raise_if_lost)
         self.held_arrays = HeldArrays(executor, sizes, array_bytes, self.device_errors)
-        self.transfers = Transfers(
-            scheduler, archive, self._in_background, self.device_errors, self.held_arrays
-        )
+        self.moves = Moves(scheduler, self.device_errors, self.held_arrays, clock)
+        self.transfers = Transfers(scheduler, archive, self._in_background, self.moves)
         self._stuck_since: float | None = None
         self._threads = ThreadPoolExecutor(1)  # One, so that a save never overtakes another.
         self.connections: list[Connection] = []
@@ -74,13 +78,22 @@ class Engine:
                 self._linger(min(max(time.monotonic() - started, shortest), longest))
             else:
                 with suppress(Empty):
-                    self.inbox.get(timeout=GRACE_SECONDS if self._stuck_since else patience)()
+                    command = self.inbox.get(True, GRACE_SECONDS if self._stuck_since else patience)
+                    self._working_since = self.clock()
+                    command()
             for _ in range(self.inbox.qsize()):
                 self.inbox.get()()
             self.report(idle=False)
 
     def step(self) -> bool:
         """Returns False when there is nothing to do until a command arrives."""
+        busy = self._step()
+        now = self.clock()
+        self.scheduler.note_time(now - self._working_since)
+        self._working_since = now
+        return busy
+
+    def _step(self) -> bool:
         scheduler = self.scheduler
         flying = self._in_flight
         flying.append((step := scheduler.new_step(), None))
@@ -127,14 +140,14 @@ class Engine:
             connection.close()
             self.connections.remove(connection)
 
-    def status(self, check: bool = False) -> pb.Status:
+    def status(self, check: bool = False, tenants: bool = False) -> pb.Status:
         scheduler = self.scheduler
         pool = self.scheduler.pool
         free = len(pool.free)
         cached = len(pool.cache.idle)
         used = {"in_use": pool.total - free - cached, "swapped": pool.swapped}
         wanted = [request.sequence for request in scheduler.requests if request.runnable]
-        queued = sum(sequence.standing.waited > 0 for sequence in wanted)
+        queued = sum(sequence.standing.skipped > 0 for sequence in wanted)
         idle = sum(not sequence.expendable for sequence in pool.sequences) - len(wanted)
         return pb.Status(
             pages=pb.Status.Pages(total=pool.total, free=free, cached=cached, **used),
@@ -144,6 +157,7 @@ class Engine:
             cached_tokens=scheduler.cached_tokens,
             histograms=scheduler.metrics.report(),
             problems=audit(pool) if check else [],
+            tenants={name: t.report() for name, t in scheduler.tenants.items()} if tenants else {},
         )
 
     def _finish_all_but(self, newest: int) -> None:
@@ -154,6 +168,9 @@ class Engine:
 
     def _handle_standstill(self, step: Step) -> bool:
         """With the pool and the swap space full, guests get a moment to let go of pages."""
+        if step.has_changed:
+            self._stuck_since = None
+            return True
         self._stuck_since = (self._stuck_since or time.monotonic()) if step.starved else None
         if not self._stuck_since or time.monotonic() < self._stuck_since + GRACE_SECONDS:
             return False

@@ -37,7 +37,7 @@ from tartlet_backend.plan import (
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.plan.readouts import SAMPLER_FIELDS, Samplers
 from tartlet_backend.sampling.arrays import RESULT_FIELDS
-from tartlet_backend.scheduler.scheduler import Budget
+from tartlet_backend.scheduler.budget import Budget
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 MAX_PAGES = 1 << 19  # In the page tables of one step. A larger step runs without a graph.

@@ -4,7 +4,8 @@ import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Protocol
 
 from llguidance import LLMatcher
 
@@ -13,12 +14,19 @@ from tartlet_backend.process.panics import panics_as_value_errors
 from tartlet_backend.protocol import TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
 
-# Masks are made on the engine's thread, while all others wait. In CPU seconds of one run and step:
-RUN_SECONDS_PER_STEP = 0.1  # Past this, its other requests with a grammar wait for a later step.
+# Masks are made on the engine's thread, while all others wait. In CPU seconds of a tenant's step:
+SECONDS_PER_STEP = 0.1  # Past this, its other requests with a grammar wait for a later step.
 MOST_SECONDS = 2.0  # Past this, its request fails.
 KEPT = 64  # Compiled grammars.
-MOST_WAITING = 4  # Those among them that are not done.
+MOST_WAITING = 2  # Of a tenant's, to be compiled.
 Compiled = Future[LLMatcher | str]
+
+
+class Payer(Protocol):
+    @property
+    def tenant(self) -> object: ...
+
+    def charge(self, seconds: float) -> None: ...
 
 
 class Grammars:
@@ -27,28 +35,43 @@ class Grammars:
         self.end_tokens = frozenset(info.stop_tokens)
         self._compiled: dict[str, Compiled] = {}  # The least recently used first.
         self._thread = ThreadPoolExecutor(1)
-        # With this, nobody waits for a compilation: it is called, in that thread, after each one.
-        self.on_compiled: Callable[[], None] | None = None
+        self._waiting: dict[Compiled, object] = {}  # With their tenants.
+        # With this, nobody waits for a compilation. It wakes the engine, which makes the call.
+        self.post: Callable[[Callable[[], object]], None] | None = None
 
     @cached_property
     def lexicon(self) -> Lexicon:
         return Lexicon(self._info)
 
-    def compiled(self, grammar: str, patiently: bool) -> Compiled | None:
+    def compiled(self, grammar: str, payer: Payer, patiently: bool) -> Compiled | None:
         """Begins to compile it. `patiently`: unless too many wait for that already."""
         if not (future := self._compiled.pop(grammar, None)):
-            if patiently and sum(not f.done() for f in self._compiled.values()) >= MOST_WAITING:
+            if patiently and [*self._waiting.values()].count(payer.tenant) >= MOST_WAITING:
                 return None
-            future = self._begin(grammar)
+            future = self._begin(grammar, payer)
         self._compiled[grammar] = future
         if len(self._compiled) > KEPT:
             del self._compiled[next(iter(self._compiled))]
         return future
 
-    def _begin(self, grammar: str) -> Compiled:
-        future = self._thread.submit(self._compile, grammar)
-        if wake := self.on_compiled:
-            future.add_done_callback(lambda _: wake())
+    def _begin(self, grammar: str, payer: Payer) -> Compiled:
+        seconds = 0.0
+
+        def timed() -> LLMatcher | str:
+            nonlocal seconds
+            began = time.thread_time()
+            compiled = self._compile(grammar)
+            seconds = time.thread_time() - began
+            return compiled
+
+        def settle(future: Compiled) -> None:
+            del self._waiting[future]
+            payer.charge(seconds)
+
+        future = self._thread.submit(timed)
+        if post := self.post:
+            self._waiting[future] = payer.tenant
+            future.add_done_callback(lambda done: post(partial(settle, done)))
         else:
             future.result()
         return future
@@ -71,8 +94,9 @@ class GrammarState:
     a step is rolled back: the matcher is moved to whatever it is asked about.
     """
 
-    def __init__(self, grammars: Grammars, grammar: str, start: int) -> None:
+    def __init__(self, grammars: Grammars, grammar: str, start: int, payer: Payer) -> None:
         self._grammars = grammars
+        self._payer = payer
         self.start = start
         self._grammar = grammar
         self._compiled: Compiled | None = None
@@ -82,7 +106,7 @@ class GrammarState:
     @property
     def ready(self) -> bool:
         """Until then, `mask` would wait."""
-        self._compiled = self._compiled or self._grammars.compiled(self._grammar, patiently=True)
+        self._compile(patiently=True)
         return self._compiled is not None and self._compiled.done()
 
     def copy(self) -> "GrammarState":
@@ -94,13 +118,13 @@ class GrammarState:
     def mask(self, tokens: list[int], spent: float = 0) -> bytes | None:
         """A bit for each token that may follow. None once an end token has closed the grammar.
 
-        `spent` is what the run has used of MOST_SECONDS.
+        `spent` is what the tenant has used of MOST_SECONDS.
         """
         deadline = time.thread_time() + MOST_SECONDS - spent
         if not self._grammars.end_tokens.isdisjoint(tokens):
             return None
         if self._matcher is None or self._matcher.is_error():
-            self._compiled = self._compiled or self._grammars.compiled(self._grammar, False)
+            self._compile(patiently=False)
             assert self._compiled
             if isinstance(compiled := self._compiled.result(), str):
                 raise TartletError("invalid-argument", compiled)
@@ -125,6 +149,10 @@ class GrammarState:
         if fault := _fault(matcher):
             raise TartletError("invalid-argument", fault)
         return mask
+
+    def _compile(self, patiently: bool) -> None:
+        if not self._compiled:
+            self._compiled = self._grammars.compiled(self._grammar, self._payer, patiently)
 
 
 def _fault(matcher: LLMatcher) -> str:

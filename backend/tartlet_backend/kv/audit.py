@@ -34,6 +34,7 @@ def audit(pool: Pool) -> list[str]:
         problems.append("the cache's idle pages are not those that only the cache holds")
     if any(page.block == NOWHERE for page in pool.cache.idle):
         problems.append("an idle page has no block")
+    problems += _check_tenants(pool, pages)
     blocks = [*range(RESERVED_BLOCKS), *pool.free, *(page.block for page in pages)]
     problems += _check_owners("block", blocks, RESERVED_BLOCKS + pool.total)
     slots = [*pool.free_slots, *(page.swap_slot for page in pages)]
@@ -60,6 +61,16 @@ def _check_page(page: Page, references: int) -> Iterator[str]:
     homes = (page.block != NOWHERE) + (page.swap_slot != NOWHERE)
     if homes > 1 or (page.computed and not homes):
         yield f"a page's KV is in {homes} places"
+
+
+def _check_tenants(pool: Pool, pages: list[Page]) -> Iterator[str]:
+    resident = Counter(page.owner for page in pages if page.block != NOWHERE)
+    swapped = Counter(page.owner for page in pages if page.swap_slot != NOWHERE)
+    cached = Counter(page.owner for page in pool.cache.idle)
+    for owner in pool.owners:
+        counted = owner.blocks, sum(map(len, owner.resident.values())), owner.slots, owner.cached
+        if counted != (resident[owner], resident[owner], swapped[owner], cached[owner]):
+            yield "a tenant's pages are miscounted"
 
 
 def _check_owners(what: str, owned: list[int], total: int) -> Iterator[str]:

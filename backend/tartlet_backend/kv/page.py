@@ -5,12 +5,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tartlet_backend.kv.owner import Owner
+
 NOWHERE = -1
 # The first blocks belong to no page. Block 0 has a slot of zeros, for attention to read in place of
 # an invisible token, and a slot for writes that nobody wants. The others hold KV for a single step.
 RESERVED_BLOCKS = 5
 ZERO_SLOT = 0
 SCRAP_SLOT = 1
+NOBODY = Owner()
 
 
 class Extra(NamedTuple):
@@ -39,6 +42,10 @@ class Page:
     inherited: int = 0
     written_in: int = -1  # The number of the last step that wrote to it.
     traded: bool = False  # One of its holders has taken the cache's page in its place.
+    # Its KV can't be computed again: it was moved here, or a holder now sees other tokens.
+    irreplaceable: bool = False
+    owner: Owner = NOBODY  # From when it first has a block,
+    priority: int = 0  # and that of the last sequence that used it.
     # As a node of the prefix cache's tree.
     parent: "Page | None" = None
     key: tuple[Hashable, ...] = ()  # Its tokens, and then any hooks that change its KV.

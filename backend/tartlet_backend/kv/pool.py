@@ -1,8 +1,9 @@
 """The blocks of device memory and the slots of the swap space, and which page has which."""
 
-import itertools
+from collections.abc import Iterable
 from typing import Any
 
+from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, Page
 from tartlet_backend.kv.prefix_cache import PrefixCache
 from tartlet_backend.kv.store import Store
@@ -20,7 +21,8 @@ class Pool:
         self.free = list(reversed(range(RESERVED_BLOCKS, RESERVED_BLOCKS + total)))
         self.free_slots: list[int] = []
         self.slots_made = 0
-        self.clock = itertools.count()
+        self.owners: dict[Owner, None] = {}  # All that have had a block.
+        self.used: dict[Any, None] = {}  # The sequences that were used since `note_uses`, in order.
         self.epoch = 0  # Raised whenever KV that counted as computed is lost.
         self.moves = 0  # Raised then too, and whenever a page in use leaves its block.
 
@@ -28,7 +30,15 @@ class Pool:
     def swapped(self) -> int:
         return self.slots_made - len(self.free_slots)
 
-    def allocate(self, page: Page) -> bool:
+    def note_uses(self, running: Iterable[Any]) -> None:
+        """Brings the owners' orders of last use up to date. Only a full pool needs that."""
+        for sequence in [*self.used, *running]:
+            for page in reversed(sequence.pages):
+                if page.block >= RESERVED_BLOCKS:
+                    page.owner.note_use(page, sequence.priority)
+        self.used.clear()
+
+    def allocate(self, page: Page, owner: Owner, priority: int) -> bool:
         """Gives the page a block, and its KV if that was swapped. Evicts, but swaps nothing out."""
         if not self.free and not self.cache.evict():
             return False
@@ -36,6 +46,10 @@ class Pool:
             self.store.swap_in(page.swap_slot, self.free[-1])
             self._free_slot(page)
         page.block = self.free.pop()
+        page.owner = owner
+        owner.blocks += 1
+        owner.note_use(page, priority)
+        self.owners[owner] = None
         return True
 
     def swap_out(self, page: Page) -> bool:
@@ -50,9 +64,18 @@ class Pool:
             except OSError:
                 return False
             page.swap_slot = self.free_slots.pop()
+            page.owner.slots += 1
+            if not page.irreplaceable:
+                page.owner.swapped[page] = None
         self.moves += 1
         self._free_block(page)
         return True
+
+    def drop_kv(self, page: Page) -> None:
+        """Whoever needs it next computes it again."""
+        self.forget_kv(page, 0)
+        self._free_block(page)
+        self._free_slot(page)
 
     def forget_kv(self, page: Page, first: int) -> None:
         """Its tokens from this one on count as not computed."""
@@ -81,8 +104,12 @@ class Pool:
         if page.block != NOWHERE:
             self.free.append(page.block)
             page.block = NOWHERE
+            page.owner.blocks -= 1
+            del page.owner.resident[page.priority][page]
 
     def _free_slot(self, page: Page) -> None:
         if page.swap_slot != NOWHERE:
             self.free_slots.append(page.swap_slot)
             page.swap_slot = NOWHERE
+            page.owner.slots -= 1
+            page.owner.swapped.pop(page, None)

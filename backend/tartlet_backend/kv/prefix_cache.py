@@ -43,13 +43,14 @@ class PrefixCache:
 
     def hold(self, page: Page) -> None:
         page.references += 1
-        self.idle.pop(page, None)
+        self._end_rest(page)
 
     def rest(self, page: Page) -> None:
         """For a page whose last user has let go."""
         if page.computed < PAGE_SIZE or page.block == NOWHERE:
             return self.remove(page)
         self.idle[page] = None
+        page.owner.cached += 1
         if len(self.idle) > self.limit:
             self.evict()
 
@@ -69,6 +70,11 @@ class PrefixCache:
         for node in removed:
             removed += (node.children or {}).values()
             node.parent = node.children = None
-            self.idle.pop(node, None)
+            self._end_rest(node)
         for node in removed:
             self._release(node)
+
+    def _end_rest(self, page: Page) -> None:
+        if page in self.idle:
+            del self.idle[page]
+            page.owner.cached -= 1

@@ -3,13 +3,14 @@
 import copy
 from array import array
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tartlet_backend.grammar.masks import GrammarState
 from tartlet_backend.graph.history import History
+from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.pool import Pool
+from tartlet_backend.kv.standing import Standing
 from tartlet_backend.plan import Variant
 from tartlet_backend.protocol import EMBEDDED
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
@@ -18,7 +19,8 @@ from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
 class Job(Protocol):
     """Work that computes pages in the context in which they were made."""
 
-    done: bool
+    @property
+    def done(self) -> bool: ...
 
     @property
     def failure(self) -> tuple[str, str] | None: ...
@@ -30,24 +32,21 @@ class Arrival(NamedTuple):
     again: int  # and those of these that a fork has been given before.
 
 
-@dataclass(slots=True)
-class Standing:
-    """What the scheduler remembers of a sequence from one request to the next."""
+class Failed(NamedTuple):
+    """In place of a job: all later work on the sequence fails so."""
 
-    ran_last: bool = False  # It was in the last step that it asked for.
-    waited: int = 0  # Steps in a row that left it out.
-    streak: int = 0  # Steps in a row that it has had while others waited.
-    boost: int = 0  # The priority that waiting has earned it,
-    served: int = 0  # and the steps that it has had since.
+    failure: tuple[str, str]
+    done: bool = True
 
 
 class Sequence(Layout):
     """Changes take effect at once and can't fail: none of them needs device memory."""
 
-    def __init__(self, pool: Pool, priority: int, scope: Hashable | None) -> None:
+    def __init__(self, pool: Pool, owner: Owner, priority: int, scope: Hashable | None) -> None:
         """`scope` names the prefix cache's tree that it uses, if any."""
         super().__init__()
         self.pool = pool
+        self.owner = owner
         self.priority = priority
         self.scope = scope
         self.pages: list[Page] = []
@@ -58,9 +57,8 @@ class Sequence(Layout):
         # After a renumbering: its first tokens as they were computed, at their first positions.
         # The next one rotates these keys, so that rounding errors don't add up.
         self.originals: Sequence | None = None
-        self.expendable = False  # True of such originals: they go before any request would fail.
+        self.expendable = False  # True of such originals: they go before a request would fail.
         self.standing = Standing()
-        self.used_at = next(pool.clock)
         self._computed_pages = 0  # At least so many leading pages are computed, in `_epoch`.
         self._epoch = pool.epoch
         self._path: list[Page] = []  # The cache's node for each of its leading pages.
@@ -85,6 +83,18 @@ class Sequence(Layout):
     def waiting_tokens(self) -> int:
         numbers = range(self.first_waiting_page(), len(self.pages))
         return sum(max(0, self.fill(number) - self._have(self.pages[number])) for number in numbers)
+
+    def tokens_from_first_waiting(self) -> int:
+        """At least `waiting_tokens`, and in constant time."""
+        if (first := self.first_waiting_page()) == len(self.pages):
+            return 0
+        return max(0, len(self) - self.starts[first] - self._have(self.pages[first]))
+
+    def note_use(self) -> None:
+        """Its pages are then the last of their priority to be swapped."""
+        self.pool.used.pop(self, None)
+        if self.pages:
+            self.pool.used[self] = None
 
     def append(self, tokens: Iterable[int], positions: Iterable[int] = ()) -> None:
         """Without positions, the last token must not lie in a gap."""
@@ -174,8 +184,9 @@ class Sequence(Layout):
         branch = copy.copy(self)
         for name in ("pages", "starts", "visible", "awaits", "_path"):
             setattr(branch, name, getattr(self, name).copy())
-        branch.standing = Standing(self.standing.ran_last)  # It has the same pages.
-        branch.used_at = next(self.pool.clock)
+        branch.standing = Standing(self.standing.seated)  # It has the same pages.
+        if self.expendable:
+            self.owner.expendable[branch] = None
         for page in branch.pages:
             page.references += 1
         branch.grammar_state = self.grammar_state.copy() if self.grammar_state else None
@@ -201,10 +212,14 @@ class Sequence(Layout):
         if start < stop:
             self._remember(stop)
             del self._path[start // PAGE_SIZE :]
+            keep_for_good(self.pages[self.page_of(start) :])
             super().hide(start, stop)
 
     def adopt(self, other: "Sequence", numbers: Collection[int]) -> None:
-        """Appends pages of another sequence as they are. The same holds for them as for `hide`."""
+        """Appends pages of another sequence as they are. The same holds for them as for `hide`.
+
+        Unless it takes them all into an empty sequence, they need `keep_for_good`.
+        """
         if not self:
             self._remembered = other._remembered if len(numbers) == len(other.pages) else array("I")
         for number in numbers:
@@ -220,7 +235,31 @@ class Sequence(Layout):
         self.truncate(0)
         self.hooks = History()
         self.pool.sequences.pop(self, None)
+        self.pool.used.pop(self, None)
+        self.owner.expendable.pop(self, None)
         self.set_originals(None)
+
+    def forfeit(self, failure: tuple[str, str]) -> None:
+        """Lets go of all its KV. If that can't be computed again, later work gets this failure."""
+        pages = self.pages
+        self.pages = [
+            page if page is GAP else Page(page.tokens[:], page.positions[:], page.extras)
+            for page in pages
+        ]
+        self._path = []
+        self._computed_pages = 0
+        for page in reversed(pages):
+            self.pool.release(page)
+        self.pool.moves += 1
+        self.set_originals(None)
+        if self.recomputable_prefix < len(self):
+            self.awaits = [Failed(failure)]
+
+    def set_expendable(self, expendable: bool) -> None:
+        self.expendable = expendable
+        self.owner.expendable.pop(self, None)
+        if expendable:
+            self.owner.expendable[self] = None
 
     def set_originals(self, originals: "Sequence | None") -> None:
         if self.originals is not None:
@@ -296,3 +335,12 @@ class Sequence(Layout):
             page.inherited = min(page.inherited, fill)
         page.extras = extras
         return page
+
+
+def keep_for_good(pages: Iterable[Page]) -> None:
+    """For pages that a holder couldn't compute again as they are."""
+    for page in pages:
+        page.irreplaceable = True
+        while page.source:
+            page = page.source
+            page.irreplaceable = True

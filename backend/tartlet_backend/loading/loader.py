@@ -4,6 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,11 +35,12 @@ from tartlet_backend.loading.device import (
 )
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.process import memory
-from tartlet_backend.protocol import SLOW_KERNELS, BackendOptions
+from tartlet_backend.protocol import SLOW_KERNELS, BackendOptions, TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.endpoint import PROTOCOL
 from tartlet_backend.protocol.layout import PAGE_SIZE
-from tartlet_backend.scheduler.scheduler import HOOK_LIMIT, Budget, Scheduler
+from tartlet_backend.scheduler.budget import HOOK_LIMIT, Budget, Rates
+from tartlet_backend.scheduler.scheduler import Scheduler
 from tartlet_backend.snapshots.files import SnapshotFiles
 from tartlet_backend.snapshots.spool import Spool
 
@@ -47,7 +49,13 @@ GPU_WORKSPACE = 3 << 30  # Left free for activations, logits and graphs.
 MOST_FOR_ARRAYS = 2 << 30  # By default.
 # Each smaller figure still multiplies at nearly the device's full speed. The masks of torch's
 # attention grow with a step's tokens times their context, so it takes the small steps everywhere.
-LARGE_STEPS = Budget(4096, beside_streams=1024, hooks=Cost(HOOK_LIMIT.nodes, 1 << 28, 1 << 39))
+LARGE_STEPS = Budget(
+    4096,
+    beside_streams=1024,
+    short=512,
+    hooks=Cost(HOOK_LIMIT.nodes, 1 << 28, 1 << 39),
+    rates=Rates(element=1e-11, product=1e-13),  # From an H100's data sheet, and not measured.
+)
 SMALL_STEPS = Budget(512, beside_streams=64)
 
 
@@ -122,7 +130,10 @@ def build(
 
     executor = ModelExecutor(decoder, store.cache, info.vocab_size, variants)
     budget = LARGE_STEPS if kernels.name == "triton" else SMALL_STEPS
-    budget = Budget(options.step_tokens, hooks=budget.hooks) if options.step_tokens else budget
+    # A layer's products take about 12 h² multiplications, and its attention 2 h for each token.
+    budget = replace(budget, input_context=6 * config.hidden)
+    if options.step_tokens:
+        budget = replace(budget, tokens=options.step_tokens, beside_streams=Budget.beside_streams)
     digests = {name: adapter.digest for name, adapter in adapters.items()}
     engine = Engine(
         Scheduler(pool, budget, config.window),
@@ -220,4 +231,13 @@ def _divide_memory(
 
 
 def _free_disk(folder: str | None) -> int:
-    return shutil.disk_usage(folder or tempfile.gettempdir()).free
+    """Where the swap file will be."""
+    path = Path(folder or tempfile.gettempdir())
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=path):
+            return shutil.disk_usage(path).free
+    except OSError as error:
+        place, cure = ("data", "--data-dir") if folder else ("temporary", "TMPDIR")
+        message = f"cannot make the swap file in the {place} folder, {path}: {error.strerror}."
+        raise TartletError("invalid-argument", f"{message} Check it, or set {cure}.") from None

@@ -7,6 +7,12 @@ EMBEDDED = (1 << 32) - 1  # Stands among the tokens for an input embedding.
 # Events of the log.
 SLOW_KERNELS = "serving on the slower torch kernels"
 WIDE_WEIGHTS = "some weights are not quantized"
+# Ends the message of a refusal that passes by itself. It shows even after a guest has raised that.
+TRY_AGAIN = "Try again when other work has ended."
+
+
+def weight_of(priority: int) -> float:
+    return float(2 ** ((priority - 128) / 16))
 
 
 class Feature(StrEnum):

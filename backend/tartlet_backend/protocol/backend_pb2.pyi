@@ -93,13 +93,15 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ..., heads: _Optional[int] = ..., unsupported: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("check",)
+    __slots__ = ("check", "tenants")
     CHECK_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     check: bool
-    def __init__(self, check: _Optional[bool] = ...) -> None: ...
+    tenants: bool
+    def __init__(self, check: _Optional[bool] = ..., tenants: _Optional[bool] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems", "cached_tokens", "histograms")
+    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems", "cached_tokens", "histograms", "tenants")
     class Pages(_message.Message):
         __slots__ = ("total", "free", "cached", "in_use", "swapped")
         TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +140,28 @@ class Status(_message.Message):
         key: str
         value: Status.Histogram
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Histogram, _Mapping]] = ...) -> None: ...
+    class Tenant(_message.Message):
+        __slots__ = ("weight", "computed_tokens", "cached_tokens", "waited_seconds", "pages_in_use", "pages_swapped")
+        WEIGHT_FIELD_NUMBER: _ClassVar[int]
+        COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+        PAGES_SWAPPED_FIELD_NUMBER: _ClassVar[int]
+        weight: float
+        computed_tokens: int
+        cached_tokens: int
+        waited_seconds: float
+        pages_in_use: int
+        pages_swapped: int
+        def __init__(self, weight: _Optional[float] = ..., computed_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., pages_in_use: _Optional[int] = ..., pages_swapped: _Optional[int] = ...) -> None: ...
+    class TenantsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Status.Tenant
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Tenant, _Mapping]] = ...) -> None: ...
     PAGES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +169,7 @@ class Status(_message.Message):
     PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     pages: Status.Pages
     steps: int
     computed_tokens: int
@@ -152,7 +177,8 @@ class Status(_message.Message):
     problems: _containers.RepeatedScalarFieldContainer[str]
     cached_tokens: int
     histograms: _containers.MessageMap[str, Status.Histogram]
-    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ..., cached_tokens: _Optional[int] = ..., histograms: _Optional[_Mapping[str, Status.Histogram]] = ...) -> None: ...
+    tenants: _containers.MessageMap[str, Status.Tenant]
+    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ..., cached_tokens: _Optional[int] = ..., histograms: _Optional[_Mapping[str, Status.Histogram]] = ..., tenants: _Optional[_Mapping[str, Status.Tenant]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("commands", "settled", "yielding")
@@ -165,7 +191,7 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., settled: _Optional[int] = ..., yielding: _Optional[bool] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive", "echo", "put_array")
+    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive", "echo", "put_array", "recompact")
     OPEN_RUN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_RUN_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +211,7 @@ class Command(_message.Message):
     DERIVE_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
     PUT_ARRAY_FIELD_NUMBER: _ClassVar[int]
+    RECOMPACT_FIELD_NUMBER: _ClassVar[int]
     open_run: OpenRun
     close_run: int
     create: Create
@@ -204,17 +231,22 @@ class Command(_message.Message):
     derive: Derive
     echo: int
     put_array: PutArray
-    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., echo: _Optional[int] = ..., put_array: _Optional[_Union[PutArray, _Mapping]] = ...) -> None: ...
+    recompact: Recompact
+    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., echo: _Optional[int] = ..., put_array: _Optional[_Union[PutArray, _Mapping]] = ..., recompact: _Optional[_Union[Recompact, _Mapping]] = ...) -> None: ...
 
 class OpenRun(_message.Message):
-    __slots__ = ("run", "priority", "tenant")
+    __slots__ = ("run", "priority", "tenant", "weight", "most_pages")
     RUN_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    MOST_PAGES_FIELD_NUMBER: _ClassVar[int]
     run: int
     priority: int
     tenant: str
-    def __init__(self, run: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
+    weight: float
+    most_pages: int
+    def __init__(self, run: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., most_pages: _Optional[int] = ...) -> None: ...
 
 class Create(_message.Message):
     __slots__ = ("sequence", "run")
@@ -282,20 +314,22 @@ class Join(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Join.Part, _Mapping]]] = ...) -> None: ...
 
 class Configure(_message.Message):
-    __slots__ = ("sequence", "priority", "prefix_cache", "variant", "grammar", "hooks")
+    __slots__ = ("sequence", "priority", "prefix_cache", "variant", "grammar", "hooks", "grammar_start")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     HOOKS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_START_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     priority: int
     prefix_cache: bool
     variant: Variant
     grammar: str
     hooks: str
-    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., grammar: _Optional[str] = ..., hooks: _Optional[str] = ...) -> None: ...
+    grammar_start: int
+    def __init__(self, sequence: _Optional[int] = ..., priority: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., variant: _Optional[_Union[Variant, _Mapping]] = ..., grammar: _Optional[str] = ..., hooks: _Optional[str] = ..., grammar_start: _Optional[int] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "data", "digest")
@@ -423,6 +457,14 @@ class Compact(_message.Message):
     keep: _containers.RepeatedScalarFieldContainer[int]
     state: State
     def __init__(self, keep: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
+
+class Recompact(_message.Message):
+    __slots__ = ("sequence", "compact")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    COMPACT_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    compact: Compact
+    def __init__(self, sequence: _Optional[int] = ..., compact: _Optional[_Union[Compact, _Mapping]] = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("path", "space", "state", "name")

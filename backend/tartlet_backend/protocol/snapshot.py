@@ -2,9 +2,11 @@
 
 import json
 import mmap
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ METADATA = ("checksum", "fingerprint", "model", "note", "tartlet_snapshot")
 MAX_HEADER = 64 << 20
 MAX_LENGTH = 1 << 21  # Of any sequence, with its hidden tokens.
 STALE_SECONDS = 3600  # After which a partial file is taken to be a dead writer's.
+COUNTED_FOR_A_SAVE = 64  # Files, on average.
+TALLY_SECONDS = 60
 
 
 class Entry(NamedTuple):
@@ -94,17 +98,50 @@ def unwritable(name: str, error: OSError) -> TartletError:
     return TartletError("internal", f"cannot write snapshot {name!r}: {cause}")
 
 
+@dataclass
+class _Tally:
+    """The size of a folder's snapshots, with what this process has added since it counted."""
+
+    size: int
+    uses_left: int
+    expires_at: float
+
+
+_tallies: dict[Path, _Tally] = {}
+
+
 def check_space(path: Path, size: int, limit: int) -> None:
-    """Whether the folder of `path` can take it at this size."""
-    for other in path.parent.glob(f"*{SUFFIX}"):
-        with suppress(FileNotFoundError):
-            size += other.stat().st_size if other != path else 0
-    if size > limit:
+    """Whether the folder of `path` can take it at this size. If so, it counts from now on.
+
+    A folder of thousands is not counted for each save, but always before a refusal.
+    """
+    with suppress(OSError):  # Writing will say what is wrong.
+        size -= path.stat().st_size
+    tally = _tallies.get(path.parent)
+    is_fresh = tally and tally.uses_left > 0 and time.monotonic() < tally.expires_at
+    if not (tally and is_fresh) or tally.size + size > limit:
+        tally = _tallies[path.parent] = _count(path.parent)
+    if (total := tally.size + size) > limit:
         raise TartletError(
             "limit-exceeded",
-            f"the snapshots would take {size / (1 << 20):,.1f} MiB, and may take {limit >> 20:,} "
+            f"the snapshots would take {total / (1 << 20):,.1f} MiB, and may take {limit >> 20:,} "
             "(--snapshot-space). Remove some with `tartlet snapshots remove`.",
         )
+    tally.size += max(0, size)  # The save may yet fail.
+    tally.uses_left -= 1
+
+
+def _count(folder: Path) -> _Tally:
+    """It also removes what dead writers have left."""
+    sizes = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                if entry.name.endswith(SUFFIX):
+                    sizes.append(entry.stat().st_size)
+                elif entry.name[0] == "." and time.time() - entry.stat().st_mtime > STALE_SECONDS:
+                    os.unlink(entry)
+    return _Tally(sum(sizes), len(sizes) // COUNTED_FOR_A_SAVE, time.monotonic() + TALLY_SECONDS)
 
 
 @contextmanager
@@ -112,10 +149,6 @@ def replacing(path: Path, name: str) -> Iterator[Path]:
     """Gives a file to write. It takes the place of `path` whole, or not at all."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for stale in path.parent.glob(".*"):
-            with suppress(FileNotFoundError):
-                if time.time() - stale.stat().st_mtime > STALE_SECONDS:
-                    stale.unlink()
         with atomic.replacing(path, 0o600, durable=True) as partial:
             yield partial
     except OSError as error:

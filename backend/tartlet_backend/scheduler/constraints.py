@@ -2,7 +2,7 @@
 
 import time
 
-from tartlet_backend.grammar.masks import RUN_SECONDS_PER_STEP, GrammarState
+from tartlet_backend.grammar.masks import SECONDS_PER_STEP, GrammarState
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.plan.readouts import Counts, Shaping
 from tartlet_backend.plan.slots import Slots
@@ -37,8 +37,8 @@ class Constraints:
         return not (attached and self._samples) or attached.ready
 
     def out_of_time(self) -> bool:
-        """Its run has used up this step's time for masks."""
-        return self._run.grammar_seconds > RUN_SECONDS_PER_STEP and self.has_grammar
+        """Its tenant has used up this step's time for masks."""
+        return self.has_grammar and self._run.tenant.grammar_seconds > SECONDS_PER_STEP
 
     def shaping(
         self, index: int, number: int, without_masks: bool, slots: CountSlots
@@ -57,15 +57,18 @@ class Constraints:
     def masks(self, length: int) -> list[bytes]:
         """For the token after so many."""
         masks = []
+        tenant = self._run.tenant
         for state in (self.grammar_state, self._sequence.grammar_state):
             if state and state.start <= length and not self.refusal:
                 tokens = self._sequence.tokens(state.start, length)
                 began = time.thread_time()
                 try:
-                    masks.append(state.mask(tokens, self._run.grammar_seconds))
+                    masks.append(state.mask(tokens, tenant.grammar_seconds))
                 except TartletError as refusal:
                     self.refusal = refusal
-                self._run.grammar_seconds += time.thread_time() - began
+                seconds = time.thread_time() - began
+                tenant.grammar_seconds += seconds
+                self._run.charge(seconds)
         return [mask for mask in masks if mask]
 
     def release(self, slots: CountSlots) -> None:

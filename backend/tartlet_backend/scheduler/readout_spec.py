@@ -21,6 +21,12 @@ class ReadoutSpec:
         self.targets = forward.targets[:]  # Equally many for each readout.
         self.probes = forward.probes if forward.HasField("probes") else None
         self.wants_details = bool(self.top or self.entropy or self.targets or self.probes)
+        self.needs_eager_step = bool(forward.probes.hidden or forward.probes.attention)
+        # For each readout, the tokens that the host goes through one by one.
+        self.listed = self.top + len(self.targets) // max(1, self.total)
+        if "shaping" in sampler:
+            shaping = sampler.shaping
+            self.listed += len(shaping.bias_tokens) + len(shaping.allowed) + len(shaping.banned)
         self._compacted = forward.compacted
 
     def noise_index(self, index: int) -> int:

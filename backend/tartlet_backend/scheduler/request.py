@@ -26,11 +26,9 @@ class Input:
 
     def __init__(self, arrival: Arrival) -> None:
         self._waiting, self._traded, self._again = arrival
-        self.left = self._waiting - self._traded
 
     def count(self, rows: int) -> None:
         self._waiting -= rows
-        self.left = max(0, self.left - rows)
 
     def settle(self) -> tuple[int, int] | None:
         """Once, when all is computed: the cached tokens, and those that no fork has counted."""
@@ -53,6 +51,7 @@ class Request:
         self.sequence = sequence
         self.is_job = arrival is not None
         self.then: Callable[[Request], None] | None = None  # Takes over once all is computed.
+        self.target: Sequence | None = None  # For a job that moves its KV into this.
 
         self.input = Input(arrival or sequence.arrive())
         self.spec = ReadoutSpec(forward)
@@ -74,6 +73,8 @@ class Request:
         self.credit = 0  # For a generation: how many it may launch until its guest has read some.
         self.add_credit(forward.generate.credit)
         self.last_readout = 0  # Its number among the readouts of its latest step.
+        self.arrived = 0  # The number of steps that had begun by then.
+        self.has_begun = False
         self.fully_launched = False
         self.failed_steps = 0  # In a row.
         self.done = False
@@ -90,6 +91,14 @@ class Request:
     def token_is_on_device(self) -> bool:
         """A step in flight is sampling its next token."""
         return self.generation is not None and self.launched > self.report.received
+
+    @property
+    def tokens_wanted(self) -> int:
+        """An estimate of the rows that it could use in the next step."""
+        if self.token_is_on_device:
+            return 1
+        readouts = 1 if self.generation else self.spec.total - self.launched
+        return max(1, readouts, self.sequence.tokens_from_first_waiting())
 
     def add_credit(self, steps: int) -> None:
         self.credit = min(self.credit + steps, self.spec.total)

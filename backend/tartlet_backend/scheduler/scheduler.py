@@ -2,11 +2,10 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from tartlet_backend.graph.types import Cost
 from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.page import Extra
 from tartlet_backend.kv.pool import Pool
@@ -17,26 +16,19 @@ from tartlet_backend.plan.readouts import Masks, Readings
 from tartlet_backend.plan.slots import Slots
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
-from tartlet_backend.scheduler import ranking
+from tartlet_backend.scheduler import admission, pressure
+from tartlet_backend.scheduler.admission import Admission
+from tartlet_backend.scheduler.budget import Budget
 from tartlet_backend.scheduler.constraints import CountSlots
+from tartlet_backend.scheduler.debts import Debts
 from tartlet_backend.scheduler.decode_rows import DecodeRows
 from tartlet_backend.scheduler.metrics import Metrics
 from tartlet_backend.scheduler.request import Generation, Request
-from tartlet_backend.scheduler.run import Run
+from tartlet_backend.scheduler.run import Run, Tenant
+from tartlet_backend.scheduler.shares import Division, Shares
 from tartlet_backend.scheduler.step import HookedToken, Step
 
 ATTEMPTS = 3  # A request fails with its third failed step; after the first, it runs alone.
-# For the hooks of all rows of a step. The nodes bound its different graphs, at 5 or more for each.
-HOOK_LIMIT = Cost(nodes=2560, elements=1 << 27, products=1 << 33)
-
-
-@dataclass(frozen=True)
-class Budget:
-    tokens: int
-    readouts: int = 256  # Each costs a row of logits, as wide as the vocabulary.
-    # The tokens of input in a step that others wait on for their next token.
-    beside_streams: int = 1 << 30
-    hooks: Cost = HOOK_LIMIT
 
 
 class Scheduler:
@@ -49,26 +41,42 @@ class Scheduler:
         self.steps = self.computed_tokens = self.cached_tokens = 0
         self.metrics = Metrics()
         self.count_slots: CountSlots = Slots(budget.readouts)
+        self.tenants: dict[str, Tenant] = {}
+        self.debts = Debts()
+        self._shares = Shares()
         self._decode_rows = DecodeRows(pool)
-        self._numbers = itertools.count()
+        self._begun = 0  # Steps.
+        self._moving: dict[Request, None] = {}  # Those that `then` has taken over.
+        self._waiting: set[Tenant] = set()  # Those with work that the last step left out.
         self._all_were_served = False  # In the last step, and with no need to rank them.
-        self._hooks_take_turns = False  # The last step could not run them all.
         self._newest: Step | None = None  # The last step, if it has hooks and is in flight.
         self._settled = -1  # The number of the last step that has ended.
 
+    def open_run(self, order: pb.OpenRun) -> Run:
+        if not (tenant := self.tenants.get(order.tenant)):
+            tenant = self.tenants[order.tenant] = Tenant(order.tenant)
+        tenant.weight = order.weight or 1
+        tenant.pages.limit = order.most_pages or sys.maxsize
+        return Run(tenant, order.priority, self.debts.bill)
+
     def submit(self, request: Request) -> None:
+        request.arrived = self._begun
         self.requests[request] = None
 
     def compute_now(self, sequence: Sequence, run: Run) -> None:
         """Has its tokens computed in their present context, which may then change."""
-        waiting = sequence.waiting_tokens()
         # What a step in flight has computed may yet be rolled back.
-        if not waiting and all(page.written_in <= self._settled for page in sequence.pages):
-            return
+        is_settled = all(page.written_in <= self._settled for page in sequence.pages)
+        if sequence.waiting_tokens() or not is_settled:
+            self.start_job(sequence, run)
+
+    def start_job(self, sequence: Sequence, run: Run) -> Request:
+        """Computes a fork of the sequence. Later work on the sequence awaits that."""
         arrival = sequence.arrive()
         job = Request(pb.Forward(), run, sequence.fork(len(sequence)), arrival)
         sequence.awaits = [job]
         self.submit(job)
+        return job
 
     def cancel(self, request: Request) -> None:
         """Its rows in a step in flight still run, but their results go nowhere."""
@@ -77,31 +85,53 @@ class Scheduler:
         self.changed.pop(request, None)
 
     def new_step(self) -> Step:
+        parts = self._decode_rows, self.count_slots, self.budget
+        self._begun += 1
+        return Step(self._begun - 1, self.new_evictor(), self.window, *parts)
+
+    def new_evictor(self) -> Evictor:
         evictor = Evictor(self.pool)
-        parts = self._decode_rows, self.count_slots, self.budget.hooks
-        return Step(next(self._numbers), evictor, self.window, *parts)
+        evictor.needing_kv = self._needing_kv
+        return evictor
 
     def schedule(self, step: Step) -> StepPlan:
         """Fills a step from `new_step`. If this raises, the step must be rolled back."""
         queued = self._runnable()
-        crowded = False
-        if just_decoding := self._all_just_decode(queued):  # Their order is then of no matter.
-            step.ranked = step.admitted = queued
+        solvent = self.debts.solvent(queued)
+        just_decoding = len(solvent) == len(queued) and self._all_just_decode(queued, step)
+        if just_decoding:  # Their order is then of no matter.
+            admitted = Admission(queued, queued)
         else:
-            most = min(self.budget.tokens, self.budget.readouts)
-            step.ranked, step.admitted, crowded = ranking.admit(queued, self.pool.total, most)
-        ranked = step.ranked
-        step.evictor.queued = lambda: [request.sequence for request in ranked]
-        self._fill(step, just_decoding)
+            admitted = admission.admit(queued, self.pool)
+        step.ranked = admitted.ranked
+        step.admitted = admitted.admitted
+        step.evictor.wanted = lambda: [request.sequence for request in admitted.admitted]
+        step.evictor.queued = lambda: [request.sequence for request in admitted.ranked]
+        for tenant in self.tenants.values():
+            tenant.grammar_seconds = 0
+
+        if just_decoding:
+            self._fill_with_streams(step)
+        else:
+            if admitted.seated is not None:
+                solvent = self.debts.solvent(admitted.admitted)
+            self._fill(step, self._shares.divide(solvent, self.budget, step.number))
 
         all_are_served = just_decoding and len(step.decoding) == len(queued)
-        if (step.scheduled or step.decoding) and not (all_are_served and self._all_were_served):
-            served = {*step.decoding, *(each.request for each in step.scheduled)}
-            ranking.age(queued, served, crowded)
+        if not (all_are_served and self._all_were_served):
+            self._note_service(step, admitted)
         self._all_were_served = all_are_served
-        self._hooks_take_turns = step.hook_budget.has_refused
         self._newest = step if step.hooked else None
-        return step.plan()
+        plan = step.plan()
+        if step.starved:  # Only now, or a block of this step's rows could be given out again.
+            self._relieve(step)
+        return plan
+
+    def note_time(self, seconds: float) -> None:
+        """After each step, with the time that the engine has worked since the last."""
+        self.debts.settle(seconds)
+        for tenant in self._waiting:
+            tenant.waited_seconds += seconds
 
     def late_masks(self, step: Step) -> Masks:
         """The masks of `step.unmasked`, once all steps before it are committed."""
@@ -140,6 +170,7 @@ class Scheduler:
                 self._receive(request, readings, number)
             if is_last_chunk and not request.done:
                 del self.requests[request]
+                self._moving[request] = None
                 (request.then or self.finish)(request)
         if step.decoding:
             self._receive_decoded(step, readings)
@@ -157,23 +188,28 @@ class Scheduler:
                     self.fail(request, "internal", f"the forward pass failed: {error}")
 
     def shed(self, step: Step) -> None:
-        """For when nothing can run. Fails the least important request that holds a block."""
-        holders = [r for r in step.ranked if any(p.block > 0 for p in r.sequence.pages)]
-        self.give_up((holders or step.starved)[-1])
+        """For when nothing can run. Of the tenant with the most, the least important one fails."""
+        holders = [r for r in step.admitted if any(p.block > 0 for p in r.sequence.pages)]
+        self.give_up(max(reversed(holders or step.starved), key=lambda r: r.sequence.owner.held))
 
     def give_up(self, request: Request) -> None:
-        self.fail(request, "out-of-memory", self.full_message())
+        error = pressure.refusal(request.sequence)
+        self.fail(request, error.kind, error.message)
 
-    def full_message(self) -> str:
-        pool, swap = (f"{pages * PAGE_SIZE:,}" for pages in (self.pool.total, self.pool.swap_total))
-        return (
-            f"the KV pool of {pool} tokens and the swap space of {swap} are full. "
-            "Close contexts, or raise --kv-tokens or --swap-tokens."
-        )
+    def reclaim_for(self, sequence: Sequence, running: list[Request]) -> bool:
+        """Makes room at the cost of a tenant that has far more, if there is one."""
+        spared = [*(request.sequence for request in running), *self._needing_kv()]
+        taken = set(pressure.reclaim_for(sequence, spared))
+        for request in [request for request in self.requests if request.sequence in taken]:
+            self._decode_rows.release(request)
+            if request.is_job:  # Its pages are no longer those that others wait for.
+                self.fail(request, *pressure.forfeiture(self.pool))
+        return bool(taken)
 
     def finish(self, request: Request) -> None:
         request.done = True
         self.requests.pop(request, None)
+        self._moving.pop(request, None)
         self._decode_rows.release(request)
         request.constraints.release(self.count_slots)
         if request.generation and (gaps := request.report.received - 1) > 0:
@@ -181,7 +217,10 @@ class Scheduler:
             self.metrics.time_per_token_seconds.add(each)
         if request.is_job:
             request.sequence.close()
+            if request.target is not None:
+                request.target.close()
         else:
+            request.sequence.note_use()
             self.changed[request] = None
 
     def fail(self, request: Request, kind: str, message: str) -> None:
@@ -207,45 +246,99 @@ class Scheduler:
     def _all_have_rows(self) -> bool:
         return len(self._decode_rows.rows) == len(self.requests)
 
-    def _all_just_decode(self, queued: list[Request]) -> bool:
+    def _all_just_decode(self, queued: list[Request], step: Step) -> bool:
         pool = self.pool
         budget = self.budget
         capacity = min(budget.tokens, budget.readouts, len(pool.free) + len(pool.cache.idle))
-        if len(queued) > capacity or pool.swapped or self._hooks_take_turns:
+        if len(queued) > capacity or pool.swapped or self._waiting:
             return False
         under_way = self._all_have_rows() or all(
             request.generation and request.launched for request in queued
         )
-        return under_way and ranking.all_have_slots(queued)
+        if not (under_way and admission.all_have_slots(queued)):
+            return False
+        return len(self.tenants) < 2 or self._shares.all_streams_fit(queued, budget, step.number)
 
-    def _fill(self, step: Step, just_decoding: bool) -> None:
-        admitted = step.admitted
-        tokens = self.budget.tokens
-        if just_decoding or any(request.input.left <= 1 for request in admitted):
-            tokens = min(tokens, len(admitted) + self.budget.beside_streams)
+    def _fill_with_streams(self, step: Step) -> None:
+        streams = step.admitted
         # Masks take time, so those with a grammar are added one by one.
-        masked = [request for request in admitted if request.has_grammar]
-        for request in masked:
-            request.run.grammar_seconds = 0
-        left = admitted
-        refused: list[Request] = []
-        if just_decoding:
-            free = [request for request in admitted if not request.has_grammar] if masked else left
-            refused = step.add_newest_tokens(free)
-            left = masked + refused
+        masked = [request for request in streams if request.has_grammar]
+        free = [request for request in streams if not request.has_grammar] if masked else streams
+        refused = step.add_newest_tokens(free)
+        if masked or refused:
+            spare = min(self.budget.tokens - len(streams), self.budget.beside_streams)
+            self._add_each(step, [(request, 1) for request in masked + refused], spare, refused)
 
-        for number, request in enumerate(left):
-            if request.constraints.out_of_time():
+    def _fill(self, step: Step, division: Division) -> None:
+        plain = []
+        others = []
+        for request, tokens in division.grants:
+            if tokens == 1 and request.is_plain and request.generation and request.launched:
+                plain.append(request)
+            else:
+                others.append((request, tokens))
+        refused = step.add_newest_tokens(plain)
+        others[:0] = [(request, 1) for request in refused]
+        # The limits on hooks and masks may still leave some out. They come first the next time.
+        others.sort(key=lambda grant: -grant[0].sequence.standing.skipped if grant[1] else 1)
+        self._add_each(step, others, division.spare, refused)
+
+    def _add_each(
+        self, step: Step, grants: list[tuple[Request, int]], spare: int, refused: list[Request]
+    ) -> None:
+        """What one doesn't use goes to the next. `refused` need not try the short way again."""
+        tried = set(refused)
+        to_come = sum(tokens > 0 for _, tokens in grants)
+        for request, tokens in grants:
+            to_come -= tokens > 0
+            spare += tokens
+            room = self.budget.readouts - step.readout_count
+            if not spare or not room or request.constraints.out_of_time():
                 continue
-            request.sequence.used_at = next(self.pool.clock)
-            is_untried = number < len(left) - len(refused)
-            under_way = request.generation and request.launched
-            if is_untried and under_way and not step.add_newest_tokens([request]):
-                continue
-            # One token is kept for each of the others, so streams move while a long input is read.
-            others = len(left) - number - 1
-            rows = tokens - step.token_count - others
-            step.add(request, rows, self.budget.readouts - step.readout_count - others)
+            before = step.token_count
+            under_way = request.generation and request.launched and request not in tried
+            if not under_way or step.add_newest_tokens([request]):
+                step.add(request, spare, max(1, room - to_come))
+            spare -= step.token_count - before
+
+    def _note_service(self, step: Step, admitted: Admission) -> None:
+        served = dict.fromkeys(step.decoding, 1)
+        with_results = set(served)
+        for request, tokens, readouts, is_last_chunk in step.scheduled:
+            served[request] = tokens
+            request.has_begun = True
+            request.run.latest_begun = max(request.run.latest_begun, request.arrived)
+            if readouts or is_last_chunk:
+                with_results.add(request)
+        self._shares.settle(served)
+        self._waiting = set()
+        for request in admitted.ranked:
+            if request in served:
+                request.sequence.standing.skipped = 0
+            else:
+                request.sequence.standing.skipped += 1
+                self._waiting.add(request.run.tenant)
+        if not self._waiting:
+            self._shares.forget()
+        if served:
+            admission.note_step(admitted, served, with_results)
+
+    def _relieve(self, step: Step) -> None:
+        """For the requests that got no block. Those that nothing helps wait, and may be shed."""
+        asked: set[Tenant] = set()
+        for request in step.starved:
+            if pressure.is_over_quota(request.sequence):
+                self.give_up(request)
+                step.has_changed = True
+            elif request.run.tenant not in asked:
+                asked.add(request.run.tenant)
+                step.has_changed |= self.reclaim_for(request.sequence, step.admitted)
+
+    def _needing_kv(self) -> list[Sequence]:
+        """Those that could not go back to compute a page again."""
+        requests = itertools.chain(self.requests, self._moving)
+        needing = [request for request in requests if request.then or request.token_is_on_device]
+        return [each for r in needing for each in (r.sequence, r.target) if each is not None]
 
     def _rewind(self, request: Request) -> None:
         self._decode_rows.release(request)

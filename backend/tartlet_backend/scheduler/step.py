@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tartlet_backend.graph.hooks import Chain
-from tartlet_backend.graph.types import Cost
 from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, SCRAP_SLOT, Page
 from tartlet_backend.kv.sequence import Sequence
@@ -13,6 +12,7 @@ from tartlet_backend.plan.hooks import NO_READOUT, HookedRow
 from tartlet_backend.plan.readouts import GREEDY, Attended
 from tartlet_backend.protocol import EMBEDDED, TartletError
 from tartlet_backend.protocol.layout import PAGE_SIZE
+from tartlet_backend.scheduler.budget import Budget
 from tartlet_backend.scheduler.constraints import CountSlots
 from tartlet_backend.scheduler.decode_rows import Chosen, DecodeRows, Row
 from tartlet_backend.scheduler.hooks import HookBudget
@@ -51,7 +51,7 @@ class Step:
         window: int | None,
         decode_rows: DecodeRows,
         count_slots: CountSlots,
-        hook_limit: Cost,
+        budget: Budget,
     ) -> None:
         self.number = number
         self.evictor = evictor
@@ -61,15 +61,17 @@ class Step:
         self._count_slots = count_slots
         self._builder = PlanBuilder()
         self._chosen = Chosen()
-        self.hook_budget = HookBudget(hook_limit)
+        self.hook_budget = HookBudget(budget.hooks)
+        self._rates = budget.rates
 
         self.ranked: list[Request] = []  # All that could run, the most important first.
-        self.admitted: list[Request] = []  # Those that it has tried to add.
+        self.admitted: list[Request] = []  # Those that it may have tried to add.
         self.scheduled: list[ScheduledRequest] = []  # Those that `add` has taken,
         self.decoding = self._chosen.requests  # and then those that `add_newest_tokens` has.
         self.starved: list[Request] = []  # Those for which no block could be found.
         self.unmasked: list[Request] = []  # Those whose masks wait for the last step's tokens.
         self.withdrawn: set[Request] = set()  # Those whose readouts will be ignored.
+        self.has_changed = False  # It has refused a starved request, or has made room for one.
 
         self.hooked: dict[int, HookedToken] = {}  # By row.
 
@@ -113,6 +115,8 @@ class Step:
         request.fully_launched = request.launched == request.spec.total and (
             sequence.first_waiting_page() == len(sequence.pages)
         )
+        if request.spec.needs_eager_step and builder.readout_count > first_readout:
+            request.run.charge(self._rates.eager_step)
         if count or request.fully_launched:
             mine = range(first_readout, builder.readout_count)
             self.scheduled.append(ScheduledRequest(request, count, mine, request.fully_launched))
@@ -127,11 +131,9 @@ class Step:
         rows = self._decode_rows.rows
         pool = self.pool
         protect = self.evictor.protect
-        now = next(pool.clock)
         others = []
         for request in generations:
             sequence = request.sequence
-            sequence.used_at = now
             if on_device := request.launched > request.report.received:
                 sequence.append_token(PLACEHOLDER)
             page = sequence.pages[-1]
@@ -193,7 +195,7 @@ class Step:
             row = self._decode_rows.make_row(request)
         if row and not page.computed:
             self.evictor.protect(pages)
-            if page.source is not None or not self.evictor.allocate(page):
+            if page.source is not None or not self.evictor.allocate(page, request.sequence):
                 return None
             self._decode_rows.add_page(row, page)
         return row
@@ -216,7 +218,7 @@ class Step:
         if sequence.variant:
             chosen.variants.setdefault(sequence.variant, []).append(number)
         if request.has_options:
-            self._note_late_masks(request)
+            self._note_readout(request)
             if options := request.next_options(index, self._count_slots):
                 chosen.options[number] = options
         return True
@@ -224,6 +226,8 @@ class Step:
     def _add_hooks(self, token: HookedToken, row: int, readout: int) -> None:
         assert token.request.hooks
         self.hooked[row] = token
+        for chain in token.chains:
+            token.request.run.charge(self._rates.of_hooks(chain.cost))
         where = self.number, row, readout, token.token_index
         self._hooked_rows += token.request.hooks.rows(token.chains, *where)
 
@@ -242,7 +246,7 @@ class Step:
             return True
         blocks += [page.block for page in sequence.pages[:first]]
         if NOWHERE in blocks:
-            if not all(map(self.evictor.allocate, sequence.pages[:first])):
+            if not all(self.evictor.allocate(page, sequence) for page in sequence.pages[:first]):
                 return False
             blocks[:] = [page.block for page in sequence.pages[:first]]
 
@@ -250,7 +254,8 @@ class Step:
             start = sequence.starts[number]
             if builder.row_count >= row_limit or start >= end:
                 break
-            page, fill = self._prepare(own, min(sequence.starts[number + 1], end) - start)
+            fill = min(sequence.starts[number + 1], end) - start
+            page, fill = self._prepare(sequence, own, fill)
             if not fill:
                 return page.block != NOWHERE
             blocks.append(page.block)
@@ -274,7 +279,7 @@ class Step:
                 break
         return True
 
-    def _prepare(self, page: Page, fill: int) -> tuple[Page, int]:
+    def _prepare(self, sequence: Sequence, page: Page, fill: int) -> tuple[Page, int]:
         """The page to work on and how far; 0 if the work must wait.
 
         A copy needs its source computed by an earlier step. Until then the work is the source.
@@ -287,7 +292,7 @@ class Step:
                 continue
             if source.written_in == self.number:
                 return source, 0
-            if not self.evictor.allocate(page):
+            if not self.evictor.allocate(page, sequence):
                 return page, 0
             if source.block == NOWHERE:
                 self.pool.store.swap_in(source.swap_slot, page.block)
@@ -295,8 +300,9 @@ class Step:
                 self.evictor.protect([source])
                 self._builder.copies.append((source.block, page.block))
             self._copied.append(page)
+            page.irreplaceable |= source.irreplaceable
             self._write(page, min(page.inherited, source.computed))
-        if not self.evictor.allocate(page):
+        if not self.evictor.allocate(page, sequence):
             return page, 0
         self.evictor.protect([page])
         return page, fill
@@ -361,13 +367,15 @@ class Step:
     def _add_readout(self, request: Request, index: int, attended: Attended | None) -> None:
         """For the row that has just been added."""
         spec = request.spec
-        self._note_late_masks(request)
+        self._note_readout(request)
         options = request.next_options(index, self._count_slots, attended)
         request.last_readout = self._builder.readout_count
         request.launched += 1
         self._builder.add_readout(spec.noise_index(index), spec.sampling or GREEDY, options)
 
-    def _note_late_masks(self, request: Request) -> None:
+    def _note_readout(self, request: Request) -> None:
+        if request.spec.listed:
+            request.run.charge(request.spec.listed * self._rates.listed)
         if request.token_is_on_device and request.has_grammar:
             self.unmasked.append(request)
 

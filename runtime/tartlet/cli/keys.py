@@ -25,6 +25,9 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--config", metavar="FILE", help="the daemon's config, if it names one")
     parsers["create"].add_argument("tenant", metavar="TENANT", help="a new one, or one with keys")
     parsers["create"].add_argument("--note", metavar="TEXT", default="", help="shown by `list`")
+    parsers["create"].add_argument(
+        "--operator", action="store_true", help="it also sees each tenant's tokens, waits and KV"
+    )
     parsers["list"].add_argument("--json", action="store_true", help="print JSON")
     parsers["revoke"].add_argument("id", metavar="ID", help="from `list`; or the key itself")
 
@@ -33,7 +36,7 @@ def create(options: Namespace) -> None:
     """Make a key for a tenant, and print it. It is never shown again."""
     file = _file(options)
     first = not file.read()
-    id, key = file.create(options.tenant, options.note)
+    id, key = file.create(options.tenant, options.note, options.operator)
     print(key, flush=True)
     _tell(f"created key {id} of {options.tenant} in {file.path}. It is not shown again.")
     if first:
@@ -49,8 +52,13 @@ def list_(options: Namespace) -> None:
     if options.json:
         shown = [{k: v for k, v in asdict(key).items() if k != "sha256"} for key in keys]
         return print(json.dumps(shown))
-    rows = ([k.id, k.tenant, _date(k.created_at), _date(k.revoked_at), k.note] for k in keys)
-    print_table(["ID", "TENANT", "CREATED", "REVOKED", "NOTE"], rows)
+    header = ["ID", "TENANT", "CREATED", "REVOKED", "NOTE"]
+    rows = [[k.id, k.tenant, _date(k.created_at), _date(k.revoked_at), k.note] for k in keys]
+    if any(key.operator for key in keys):
+        header.insert(-1, "OPERATOR")
+        for row, key in zip(rows, keys, strict=True):
+            row.insert(-1, "yes" if key.operator else "-")
+    print_table(header, rows)
     if not keys:
         _tell(f"{file.path.parent} has no keys.")
 

@@ -109,5 +109,16 @@ def _print_status(answer: dict[str, Any]) -> None:
     )
     header = ["MODEL", "STATE", "DEVICE", "DTYPE", "KERNELS"]
     print_table([*header, "PAGES", "FREE", "CACHED", "IN USE", "SWAPPED"], rows)
+    figures = ["weight", "computed_tokens", "cached_tokens", "waited_seconds"]
+    figures += ["pages_in_use", "pages_swapped"]
+    of_tenants = [
+        [name, model["name"], *(round(x[figure], 3) for figure in figures)]
+        for model in answer["models"]
+        for name, x in model.get("tenants", {}).items()
+    ]
+    if of_tenants:
+        print()
+        header = ["TENANT", "MODEL", "WEIGHT", "TOKENS", "CACHED", "WAITED S", "IN USE", "SWAPPED"]
+        print_table(header, of_tenants)
     runs = sum(worker["runs"] for worker in answer["workers"])
     print(f"\nworkers: {len(answer['workers'])}, runs: {runs}")

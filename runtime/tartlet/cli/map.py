@@ -20,7 +20,14 @@ from tartlet.program import is_path, read_program
 
 HELP = {"-h", "--help"}
 # An inferlet of the first release may have one of these itself, and then it stays the inferlet's.
-ADDED_LATER = {"--array-memory", "--context-length", "--kernels", "--quantize", "--tokenizer"}
+ADDED_LATER = {
+    "--array-memory",
+    "--context-length",
+    "--kernels",
+    "--quantize",
+    "--tokenizer",
+    "--tenant-tokens",
+}
 
 
 def add_commands(commands: Any) -> None:

@@ -91,9 +91,10 @@ class BaseClient:
 
     def _json_request(self, value: Any, *path: str) -> httpx.Request:
         try:
-            content = json.dumps(value, allow_nan=False)
+            text = json.dumps(value, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise invalid(f"only JSON values can be sent to an inferlet. {error}.") from None
+        content = text.encode("utf-8", "backslashreplace")  # Only half a surrogate pair is escaped.
         headers = self._headers | {"Content-Type": "application/json"}
         return self._request("POST", *path, content=content, headers=headers)
 

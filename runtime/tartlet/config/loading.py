@@ -8,7 +8,7 @@ from typing import Any
 
 from tartlet import files
 from tartlet.config.settings import QUOTAS, REPEATABLE, SETTINGS, Settings, flag
-from tartlet.config.values import check_tenant
+from tartlet.config.values import check_tenant, weight
 from tartlet.errors import invalid, suggestion
 
 
@@ -30,6 +30,8 @@ def load_settings(given: Mapping[str, Any], config: str | Path | None = None) ->
             values[name] = _parse(name, value, source)
         else:
             hint = suggestion(name.lower(), [*SETTINGS, "tenants"])
+            if name == "weight":
+                hint = " It goes in a tenant's table, such as [tenants.ada]."
             raise invalid(f"{source} is not a setting.{hint}")
     if values.get("backend"):
         values.setdefault("model", ())
@@ -37,8 +39,9 @@ def load_settings(given: Mapping[str, Any], config: str | Path | None = None) ->
 
 
 def _parse(name: str, value: Any, source: str) -> Any:
+    parse = weight if name == "weight" else SETTINGS[name].metadata["parse"]
     try:
-        return SETTINGS[name].metadata["parse"](value)
+        return parse(value)
     except ValueError as expected:
         raise invalid(f"{source} is {value!r}, but must be {expected}.") from None
 
@@ -59,12 +62,13 @@ def _tenants(tables: Any, where: str) -> dict[str, dict[str, Any]]:
 
 
 def _quota(key: str, value: Any, source: str) -> tuple[str, Any]:
-    if (name := key.replace("-", "_")) in QUOTAS:
+    names = [*QUOTAS, "weight"]
+    if (name := key.replace("-", "_")) in names:
         return name, _parse(name, value, source)
-    known = f" A tenant's table takes {', '.join(QUOTAS)}."
+    known = f" A tenant's table takes {', '.join(names)}."
     if name in SETTINGS:
         raise invalid(f"{source} is the same for all, and goes above the first table.{known}")
-    raise invalid(f"{source} is not a quota.{suggestion(name.lower(), QUOTAS) or known}")
+    raise invalid(f"{source} is not a quota.{suggestion(name.lower(), names) or known}")
 
 
 def _read_config(path: Path) -> dict[str, Any]:

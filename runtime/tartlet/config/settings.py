@@ -10,6 +10,7 @@ import platformdirs
 
 from tartlet.config import values
 from tartlet.config.values import matching, seconds, switch, whole
+from tartlet_backend.protocol import weight_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_TENANT = "default"  # Of whoever needs no key.
@@ -119,6 +120,9 @@ class Settings:
     guest_tokens: int | None = _setting(
         None, whole(16), "N", "the KV that one guest holds; by default half of pool and swap space"
     )
+    tenant_tokens: int | None = _setting(
+        None, whole(16), "N", "the KV that all runs of a tenant hold; by default there is no limit"
+    )
     # Wasmtime allows 100,000, and a guest may hold as many errors as other resources.
     guest_handles: int = _setting(
         16384, whole(16, 49_000), "N", "the resources that one guest may hold"
@@ -180,12 +184,18 @@ class Settings:
     ray_address: str | None = _setting(
         None, matching(".+", "an address"), "ADDRESS", "a Ray cluster to join, or auto"
     )
+    weight: float | None = None  # Only a tenant's table sets it.
     # The config's [tenants.NAME] tables, which have no flag.
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
 
     @property
     def data_path(self) -> Path:
         return Path(self.data_dir).expanduser().absolute()
+
+    @property
+    def tenant_weight(self) -> float:
+        """A tenant whose priority is capped below the usual one weighs that much less."""
+        return self.weight or weight_of(min(self.max_priority, 128))
 
     def of(self, tenant: str) -> "Settings":
         """With that tenant's own quotas."""
@@ -209,6 +219,7 @@ QUOTAS = (
     "max_priority",
     "run_timeout",
     "guest_tokens",
+    "tenant_tokens",
     "buffer_space",
     "upload_space",
     "store_space",

@@ -28,6 +28,12 @@ def seconds(value: Any) -> float:
     raise ValueError("a number of seconds above 0")
 
 
+def weight(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-3 <= value <= 1e3:
+        raise ValueError("a number from 0.001 to 1000")
+    return float(value)
+
+
 def check_tenant(name: str) -> str:
     # It names a folder, also on disks that ignore case.
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):

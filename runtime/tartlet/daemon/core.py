@@ -1,6 +1,7 @@
 """The daemon's parts, and how a run starts."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -8,6 +9,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from tartlet import logs
 from tartlet.config import Settings
 from tartlet.daemon.auth.keyring import Caller
 from tartlet.daemon.catalog import Catalog, Payload
@@ -25,7 +27,9 @@ from tartlet.daemon.supervisor.workers import Workers
 from tartlet.errors import TartletError, invalid
 from tartlet.naming import find_model
 
+log = logging.getLogger(__name__)
 DESCRIBE_SECONDS = 60
+DATA_CHECK_SECONDS = 0.5  # A slower answer means a busy store or an absent owner, and no fault.
 SOURCE_NAME = "child.py"  # Of a child that is given as text.
 
 
@@ -58,16 +62,17 @@ class Daemon:
         self.fetcher = Fetcher(settings)
         self._backends = backends_of(settings) if backends is None else backends
         self.draining = False
+        self._data_fault = ""
 
     @property
     def backends(self) -> dict[str, Backend]:
         """By name, which one that runs elsewhere has only once it has `loaded`."""
         return {backend.name: backend for backend in self._backends}
 
-    @property
-    def healthy(self) -> bool:
+    async def is_healthy(self) -> bool:
+        await self._check_data()
         ready = all(backend.state == "ready" for backend in self._backends)
-        return ready and bool(self.workers.usable) and not self.draining
+        return ready and bool(self.workers.usable) and not self.draining and not self._data_fault
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -125,12 +130,25 @@ class Daemon:
         record.on_end.append(session.end)
         return family
 
-    async def status(self, check: bool) -> dict[str, Any]:
+    async def status(self, check: bool, tenants: bool) -> dict[str, Any]:
         return {
             "version": version("tartlet"),
-            "models": await asyncio.gather(*(b.status(check) for b in self._backends)),
+            "models": await asyncio.gather(*(b.status(check, tenants) for b in self._backends)),
             "workers": [{"pid": w.pid, "runs": len(w.records)} for w in self.workers.usable],
         }
+
+    async def _check_data(self) -> None:
+        try:
+            async with asyncio.timeout(DATA_CHECK_SECONDS):
+                await self.data.uploads.check()
+                await self.data.store.check()
+            self._data_fault = ""
+        except TimeoutError:
+            pass
+        except TartletError as error:
+            if error.message != self._data_fault:
+                log.error("data unusable", extra=logs.fields(message=error.message))
+            self._data_fault = error.message
 
     async def _spawn(self, parent: Family, given: dict[str, Any]) -> Family:
         with self.records.reserving(tenant := parent.record.tenant):

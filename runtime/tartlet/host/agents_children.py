@@ -32,7 +32,8 @@ class Launch(Resource):
 
     @staticmethod
     def python(run: Run, source: str) -> "Launch":
-        return Launch(run, [], source=run.check_size(source, "the source").removeprefix("\ufeff"))
+        run.check_size(source, "the source", is_json=False)
+        return Launch(run, [], source=source.removeprefix("\ufeff"))
 
     def set_rights(self, rights: list[str]) -> None:
         for right in rights:

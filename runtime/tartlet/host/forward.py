@@ -29,7 +29,7 @@ class Pass(Work):
         self._hidden: list[int] = []
         self._attention_layers: list[int] = []
         self._untaken: list[Distribution] = []
-        self._length_before = self._edits_after = self._losses = 0
+        self._length_before = self._edits_after = 0
 
     @staticmethod
     def create(run: Run, sequence: Sequence) -> "Pass":
@@ -165,8 +165,6 @@ class Pass(Work):
             raise invalid("keep must directly follow its pass, but the sequence has changed.")
         if any(a >= b for a, b in pairwise([*indices, sequence.length() - first])):
             raise invalid("the indices to keep must ascend, and be among the pass's tokens.")
-        if self._losses != self._link.losses and indices != list(range(len(indices))):
-            raise self._link.kv_lost("the KV of this pass")
         sequence.keep(first, [first + index for index in indices])
 
     def drop(self) -> None:
@@ -236,7 +234,6 @@ class Pass(Work):
     def _receive(self, progress: pb.Progress) -> None:
         if progress.HasField("error"):
             return self._abort(TartletError(progress.error.kind, progress.error.message))
-        self._losses = self._link.losses
         self._release()
         super()._receive(progress)
 

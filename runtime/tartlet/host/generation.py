@@ -81,6 +81,8 @@ class Generation(Work):
         self._check_sampler()
         in_context, in_pool = remaining(sequence.link, sequence.layout, sequence.next_position())
         steps = min(in_context, in_pool if self._max_tokens is None else self._max_tokens)
+        if self._stop_tokens or self._stop_strings or sequence.has_hooks():
+            steps = min(steps, max(1, in_pool))  # It may well end before the pool is full.
         check_fits(sequence.link, sequence.layout, steps)
         recorded = sequence.hooks.recorded_numbers(length - 1) if sequence.has_hooks() else 0
         credit = max(1, min(MAX_UNREAD, MAX_NUMBERS // max(1, self._top, recorded)))
@@ -137,10 +139,7 @@ class Generation(Work):
         self._last_read = steps
         tokens = steps.tokens[:]
         self.run.ready.pop(self._ticket, None)
-        sequence.extend(tokens)
-        for index, effects in enumerate(steps.effects, length):
-            if effects.fed:
-                sequence.layout.end_recomputable(index)
+        sequence.add_generated(tokens, [effects.fed for effects in steps.effects])
         self.run.generated_tokens += len(tokens)
         loop.owed += len(tokens)
         if loop.failure:

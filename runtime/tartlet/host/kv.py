@@ -7,11 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from tartlet.errors import TartletError, invalid
+from tartlet.files import json_size
 from tartlet.host.allowance import Portion
 from tartlet.host.capacity import check_fits, check_position
 from tartlet.host.holdings import HeldLayout
 from tartlet.host.hook_state import HookState
 from tartlet.host.hooks import Graph
+from tartlet.host.journal import LISTED_BYTES, Change, Journal, Replay, appending, extended
 from tartlet.host.link import HEAVY_WEIGHT, Link
 from tartlet.host.models import Model
 from tartlet.host.run import Resource, Run
@@ -42,7 +44,9 @@ class Sequence(Resource):
         self.hooks = HookState()
         self.edits = 0  # Counts its changes.
         self.compacted = 0  # The tokens that `compact` has removed, which still count for noise.
-        self.lost = False  # The backend has restarted, and not all of its KV is recomputable.
+        self.lost = False  # The backend has restarted, and its KV can't be computed again.
+        self._journal: Journal | None = None  # A plain history needs none.
+        self._journal_when_compacted: Journal | None = None
         self._options: dict[str, Any] = {}  # What `configure` has set, besides the grammar.
         self._grammar: tuple[str, int] | None = None  # With its start.
         self._portions: dict[str, Portion] = {}  # For grammar and variant. Forks share it.
@@ -154,14 +158,16 @@ class Sequence(Resource):
             positions = [self.next_position() + number for number in range(len(tokens))]
         if tokens:
             check_position(self.link, max(positions or [self.next_position() + len(tokens) - 1]))
-            if positions is not None or extras:
+            fields = {"tokens": tokens, "positions": positions} | extras
+            is_unusual = positions is not None or bool(extras)
+            if is_unusual or self._journal:
+                self._record(appending(fields), may_begin=is_unusual)
+            if is_unusual:
                 self._note_unusual(positions or [], extras)
-            self._send(
-                append={"sequence": self.id, "tokens": tokens, "positions": positions} | extras
-            )
+            self._send(append={"sequence": self.id} | fields)
             if self.run.trace:
                 self.run.trace.append(self, tokens)
-            self.extend(tokens, positions)
+            self._extend(tokens, positions)
 
     def fork(self) -> "Sequence":
         branch = self._twin()
@@ -186,6 +192,7 @@ class Sequence(Resource):
         length = len(self.history)
         if not start <= stop <= length:
             raise invalid(f"cannot hide from {start:,} to {stop:,}: there are {length:,} tokens.")
+        self._record(Change("hide", {"start": start, "stop": stop}), may_begin=True)
         self.layout.hide(start, stop)
         self.edits += 1
         self._send(hide={"sequence": self.id, "start": start, "stop": stop})
@@ -220,7 +227,15 @@ class Sequence(Resource):
             compacted=self.compacted + len(self.history) - len(keep),
         )
         self.hooks.write_to(state, keep)
-        return PendingSequence(self.run, self._twin, compact=pb.Compact(keep=keep, state=state))
+        order = pb.Compact(keep=keep, state=state)
+
+        def make() -> Sequence:
+            twin = self._twin()
+            change = Change("recompact", {"compact": order}, 2 * order.ByteSize())
+            twin._journal_when_compacted = twin._journal_with(change)
+            return twin
+
+        return PendingSequence(self.run, make, compact=order)
 
     def save(self, name: str, note: str) -> "Transfer":
         self.run.require("snapshots")
@@ -255,20 +270,27 @@ class Sequence(Resource):
             self._send(drop=self.id)
             self.layout.truncate(0)
             self.hooks = HookState()
+            self._journal = self._journal_when_compacted = None
             if self.run.trace:
                 self.run.trace.close(self)
 
     def restore(self, link: Link) -> None:
         if link is not self.link:
             return
-        self.lost = self.layout.recomputable_prefix < len(self.history)
-        self._announce()
-        self._send(configure={"sequence": self.id, "variant": self.variant} | self._options)
-        grammar, start = self._grammar or ("", 0)
-        self._send(append={"sequence": self.id, "tokens": self.history[:start]})
-        self._send(configure={"sequence": self.id, "grammar": grammar})
-        self._send(append={"sequence": self.id, "tokens": self.history[start:]})
-        self._send_hooks(self.hooks.history.to_json())
+        is_plain = self.layout.recomputable_prefix >= len(self.history)
+        options = {"priority": self.run.priority, "prefix_cache": True} | self._options
+        replay = self.run.replay or Replay(link, self.run.number_in(link))
+        self.lost = not (is_plain or (self._journal and link.may_replay))
+        if self.lost:
+            self._journal = None
+            return
+        if is_plain:
+            replay.play_plain(self._as_plain_history(), self.id, options)
+        elif self._journal:
+            replay.play(self._journal, self.id, options)
+        if self._grammar:
+            grammar, start = self._grammar
+            self._send(configure={"sequence": self.id, "grammar": grammar, "grammar_start": start})
 
     # The rest is for passes, generations and transfers.
 
@@ -286,6 +308,8 @@ class Sequence(Resource):
         self.layout.fill_in(result.starts[:], result.visible[:])
         state = result.state
         self._grammar = None
+        self._journal = self._journal_when_compacted
+        self._journal_when_compacted = None
         self.history = array("I", state.tokens)
         self.position_ids = array("I", state.positions)
         self.variant = state.variant
@@ -293,13 +317,14 @@ class Sequence(Resource):
             self.layout.end_recomputable(0)
         self.compacted = state.compacted
 
-    def extend(self, tokens: list[int], positions: list[int] | None = None) -> None:
-        """Records tokens that the backend has."""
-        first = self.next_position()
-        self.history.extend(tokens)
-        self.position_ids.extend(positions or range(first, first + len(tokens)))
-        self.layout.grow(len(tokens))
-        self.edits += 1
+    def add_generated(self, tokens: list[int], were_fed: list[bool]) -> None:
+        """For tokens that the backend has. Only it knows the vectors that hooks have fed."""
+        if any(were_fed):
+            self._journal = None
+            self.layout.end_recomputable(len(self.history) + were_fed.index(True))
+        if self._journal and tokens:
+            self._record(appending({"tokens": tokens}))
+        self._extend(tokens)
 
     def keep(self, first: int, indices: list[int]) -> None:
         """Of the computed tokens from `first` on, only these stay."""
@@ -311,14 +336,16 @@ class Sequence(Resource):
         tokens, positions = (
             [each[i] for i in indices] for each in (self.history, self.position_ids)
         )
+        fields = {"first": first, "indices": indices}
+        self._record(Change("keep", fields, LISTED_BYTES * len(indices)), may_begin=True)
         del self.history[first:], self.position_ids[first:]
         self.layout.truncate(first)
         self.layout.end_recomputable(first)
         if self.run.trace:
             self.run.trace.truncate(self, first)
             self.run.trace.append(self, tokens)
-        self.extend(tokens, positions)
-        self._send(keep={"sequence": self.id, "first": first, "indices": indices})
+        self._extend(tokens, positions)
+        self._send(keep={"sequence": self.id} | fields)
 
     def vectors(self, numbers: list[float], name: str) -> list[bytes]:
         size = self.link.info.hidden_size
@@ -333,6 +360,7 @@ class Sequence(Resource):
     def cut(self, length: int) -> None:
         del self.history[length:], self.position_ids[length:]
         self.layout.truncate(length)
+        self._record(Change("truncate", {"length": length}))
         self.hooks = self.hooks.truncated(length)
         self.edits += 1
         self._send(truncate={"sequence": self.id, "length": length})
@@ -372,6 +400,9 @@ class Sequence(Resource):
         twin.hooks = self.hooks
         twin.layout = self.layout.copy()
         twin.lost = self.lost
+        twin._journal = self._journal
+        if self._journal:
+            self._journal.forked_at = len(self.history)
         twin.compacted = self.compacted
         twin._options = self._options
         twin._grammar = self._grammar
@@ -380,6 +411,33 @@ class Sequence(Resource):
         self._send(fork={"sequence": twin.id, "parent": self.id, "length": len(self.history)})
         return twin
 
+    def _extend(self, tokens: list[int], positions: list[int] | None = None) -> None:
+        first = self.next_position()
+        self.history.extend(tokens)
+        self.position_ids.extend(positions or range(first, first + len(tokens)))
+        self.layout.grow(len(tokens))
+        self.edits += 1
+
+    def _record(self, change: Change, may_begin: bool = False) -> None:
+        """`may_begin` is for a change that is about to make it more than a plain history."""
+        needs_none = self.layout.recomputable_prefix == ALL and not may_begin
+        self._journal = None if needs_none else self._journal_with(change)
+
+    def _journal_with(self, change: Change) -> Journal | None:
+        allowance = self.run.journal_allowance
+        if self.layout.recomputable_prefix == ALL:
+            return extended(None, [*self._as_plain_history(), change], allowance, self.link)
+        return self._journal and extended(self._journal, [change], allowance, self.link)
+
+    def _as_plain_history(self) -> list[Change]:
+        hooks = self.hooks.history
+        listed = hooks.to_json()
+        return [
+            Change("configure", {"variant": self.variant}),
+            Change("append", {"tokens": self.history[:]}, 4 * len(self.history)),
+            Change("configure", {"hooks": listed}, len(listed), hooks),
+        ]
+
     def _vary(self, variant: pb.Variant, portion: Portion | None = None) -> None:
         self.check_idle()
         if self.history:
@@ -387,11 +445,14 @@ class Sequence(Resource):
         portion = portion or self.run.allowance.take(variant.ByteSize())
         self.variant = variant
         self._portions = self._portions | {"variant": portion}
+        self._record(Change("configure", {"variant": variant}))
         self._send(configure={"sequence": self.id, "variant": variant})
 
     def _change_hooks(self, start: int, hooks: HookList) -> None:
         self.hooks = self.hooks.changed([(start, hooks)], self.run.allowance)
-        self._send_hooks(to_json([(start, hooks)]))
+        changes = to_json([(start, hooks)])
+        self._record(Change("configure", {"hooks": changes}, len(changes), hooks))
+        self._send_hooks(changes)
 
     def _send_hooks(self, changes: str) -> None:
         if changes:
@@ -419,7 +480,7 @@ class Sequence(Resource):
 
     def state(self, note: str) -> pb.State:
         self.check_intact()
-        if len(note) > MAX_NOTE:
+        if json_size(note) > MAX_NOTE:
             raise TartletError("limit-exceeded", f"a note may have {MAX_NOTE >> 20} MiB.")
         bounds = pairwise([-1, *self.layout.visible_indices(), len(self.history)])
         hidden = [edge for a, b in bounds if a + 1 < b for edge in (a + 1, b)]

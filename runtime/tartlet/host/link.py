@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ Transmit = Callable[[pb.Commands], None]
 COMMAND_WEIGHT = 64  # Besides its bytes.
 HEAVY_WEIGHT = 4096  # For a short command that can leave the backend much to do.
 RESUBMISSIONS = 2  # Without any progress. Such work may be what kills the backend.
+SHORT_LIFE_SECONDS = 30
 
 
 @dataclass(slots=True)
@@ -54,7 +56,8 @@ class Link:
         # The protocol's names of those that nothing refers to. The collector adds them at any time.
         self.unused_arrays: list[dict[str, int]] = []
         self.weight = 0  # Of all commands so far: their bytes, and a charge for each.
-        self.losses = 0  # How often the backend has been lost.
+        self._short_lives = 0  # Of the backend, in a row.
+        self._resumed_at = time.monotonic()
         self.lost: TartletError | None = None
         self.request_flush = request_flush
         self._transmit = transmit
@@ -65,6 +68,11 @@ class Link:
         self._received = self._settled = 0
         self._awaited = self._yielding = False
         self.busy = False  # The backend makes steps. Known only while `yielding`.
+
+    @property
+    def may_replay(self) -> bool:
+        """Nobody waits for a journal's work, so nothing else would stop one that kills backends."""
+        return self._short_lives <= RESUBMISSIONS
 
     def send(self, **command: Any) -> None:
         if not self.lost:
@@ -138,6 +146,8 @@ class Link:
 
     def interrupt(self) -> None:
         """The backend is gone. Work waits for `resume`."""
+        was_short = time.monotonic() - self._resumed_at < SHORT_LIFE_SECONDS
+        self._short_lives = self._short_lives + 1 if was_short else 0
         self._disconnect()
         self._rebuild()
 
@@ -154,6 +164,7 @@ class Link:
             self.lost = None
             self._rebuild()
         self._transmit = transmit
+        self._resumed_at = time.monotonic()
         self._received = 0
         self._settled = 0
         self.request_flush()
@@ -170,8 +181,7 @@ class Link:
     def kv_lost(self, what: str) -> TartletError:
         return TartletError(
             "backend-lost",
-            f"the backend of {self.name} has restarted, and {what} is gone with it. "
-            "Only a plain history of tokens is computed again. Build it anew.",
+            f"the backend of {self.name} has restarted, and {what} is gone with it. Build it anew.",
         )
 
     def _dispatch(self, results: pb.Results) -> None:
@@ -190,7 +200,6 @@ class Link:
     def _disconnect(self) -> None:
         self._transmit = None
         self._frame = pb.Commands()
-        self.losses += 1
         self.busy = False
         self._yielding = False
         self._dispatch(

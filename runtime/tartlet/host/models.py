@@ -5,7 +5,7 @@ from asyncio import Future
 from typing import Any, NamedTuple
 
 from tartlet.errors import TartletError, invalid
-from tartlet.files import parse_json
+from tartlet.files import json_size, parse_json
 from tartlet.host.link import Link
 from tartlet.host.run import INLINE_BYTES, Resource, Run, may_block
 from tartlet.naming import find_model
@@ -78,14 +78,14 @@ class Model(Resource):
         def work() -> str:
             return self.link.template.render(*self._conversation(messages, variables))
 
-        return self.run.offload(len(messages) + len(variables), work)
+        return self.run.offload(json_size(messages) + json_size(variables), work)
 
     @may_block
     def render_tokens(
         self, messages: str, variables: str, previous: list[int]
     ) -> Splice | Future[Splice]:
         text = [token for token in previous if token != EMBEDDED]
-        size = max(len(messages) + len(variables), text_size(self.link.codec, text))
+        size = max(json_size(messages) + json_size(variables), text_size(self.link.codec, text))
 
         def work() -> Splice:
             try:
@@ -121,7 +121,8 @@ class Model(Resource):
             return tool_grammar(listed, required, parallel, other, source, added)
 
         # Always in a thread: even a short schema can take long.
-        return self.run.offload(max(len(tools) + len(schema or ""), INLINE_BYTES + 1), work)
+        size = json_size(tools) + json_size(schema or "")
+        return self.run.offload(max(size, INLINE_BYTES + 1), work)
 
     def _conversation(self, messages: str, variables: str) -> tuple[list[Any], dict[str, Any]]:
         turns = plain_messages(parse_json(messages, "messages"))

@@ -11,13 +11,16 @@ from weakref import WeakSet
 from tartlet.config import Settings
 from tartlet.errors import TartletError
 from tartlet.events import EVENT_OVERHEAD
+from tartlet.files import json_size
 from tartlet.host.allowance import Allowance
 from tartlet.host.holdings import Holdings
+from tartlet.host.journal import JOURNAL_MIB, Replay
 from tartlet.host.link import Link
 from tartlet.host.mailbox import Mailbox
 from tartlet.host.services import Services
 from tartlet.host.trace import Trace
 from tartlet.text.checker import thread_time
+from tartlet_backend.protocol.layout import PAGE_SIZE
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -86,6 +89,8 @@ class Run:
         self.resources: dict[Resource, None] = {}
         self.uploads: WeakSet[Any] = WeakSet()  # Of `uploads.py`.
         self.allowance = Allowance(settings.guest_memory)
+        self.journal_allowance = Allowance(JOURNAL_MIB)
+        self.replay: Replay | None = None  # While it tells a new backend of its resources.
         self.tickets = itertools.count(1)
         self.ready: dict[int, None] = {}
         self.on_ready: Callable[[], None] | None = None
@@ -95,7 +100,8 @@ class Run:
         self.rights = set(RIGHTS if rights is None else rights)
         self.inbox = self.new_mailbox()
         self.handed: dict[int, Resource] = {}  # The parent's sequences, until the guest asks.
-        self.busy_seconds = 0.0  # Of CPU time since it last waited.
+        self.busy_seconds = 0.0  # Of CPU time since it last waited,
+        self.cpu_seconds = 0.0  # and in all.
         self.generated_tokens = self.distributions = 0
         self._output_bytes = 0
         self._printed = codecs.getincrementaldecoder("utf-8")("replace")
@@ -121,9 +127,13 @@ class Run:
                 f"Its parent can give it, with Inferlet(..., rights=[{right!r}]).",
             )
 
-    def check_size(self, text: str, name: str) -> str:
+    def charge_cpu(self, seconds: float) -> None:
+        self.busy_seconds += seconds
+        self.cpu_seconds += seconds
+
+    def check_size(self, text: str, name: str, is_json: bool = True) -> str:
         """For text on its way to another run or to the store."""
-        size = len(text if text.isascii() else text.encode())
+        size = json_size(text) if is_json else len(text.encode())
         if size > (limit := self.settings.message_size) << 10:
             raise TartletError(
                 "limit-exceeded",
@@ -163,19 +173,20 @@ class Run:
             try:
                 return work()
             finally:
-                self.busy_seconds += thread_time() - started
+                self.charge_cpu(thread_time() - started)
 
         return asyncio.get_running_loop().run_in_executor(None, charged)
 
-    def check_output(self, text: str) -> None:
+    def check_output(self, text: str) -> int:
+        """For JSON. Gives its cost."""
         limit = self.settings.guest_output
-        if self._output_bytes + len(text) + EVENT_OVERHEAD > limit << 20:
+        if self._output_bytes + (cost := json_size(text) + EVENT_OVERHEAD) > limit << 20:
             message = f"a run may emit, print and return {limit} MiB in all (--guest-output)."
             raise TartletError("limit-exceeded", message)
+        return cost
 
     def charge_output(self, text: str) -> None:
-        self.check_output(text)
-        self._output_bytes += len(text) + EVENT_OVERHEAD
+        self._output_bytes += self.check_output(text)
 
     def print(self, data: bytes) -> None:
         if text := self._printed.decode(data):
@@ -205,15 +216,21 @@ class Run:
         return {name: count + below.get(name, 0) for name, count in own.items()}
 
     def _open(self, link: Link) -> None:
-        number = self._backend_runs[link]
-        link.send(open_run={"run": number, "priority": self.priority, "tenant": self.tenant})
+        order = {"run": self._backend_runs[link], "priority": self.priority, "tenant": self.tenant}
+        most_pages = -(-(self.settings.tenant_tokens or 0) // PAGE_SIZE)
+        link.send(
+            open_run=order | {"weight": self.settings.tenant_weight, "most_pages": most_pages}
+        )
 
     def _rebuild(self, link: Link) -> None:
         self._open(link)
         for upload in list(self.uploads):
             upload.restore(link)
+        self.replay = Replay(link, self._backend_runs[link])
         for resource in (resources := list(self.resources)):
             resource.restore(link)
+        self.replay.finish()
+        self.replay = None
         for resource in resources:
             if resource.alive:
                 resource.resume(link)

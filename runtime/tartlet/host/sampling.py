@@ -5,6 +5,7 @@ from asyncio import Future, ensure_future
 from collections.abc import Callable
 
 from tartlet.errors import invalid
+from tartlet.files import json_size
 from tartlet.host.run import INLINE_BYTES, Resource, Run, may_block
 from tartlet_backend.protocol import backend_pb2 as pb
 
@@ -88,7 +89,7 @@ class Grammar(Resource):
     @staticmethod
     @may_block
     def json(run: Run, schema: str) -> "Grammar | Future[Grammar]":
-        return _compile(run, "from_schema", schema, len(schema))
+        return _compile(run, "from_schema", schema, json_size(schema))
 
     @staticmethod
     @may_block

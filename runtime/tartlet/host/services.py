@@ -13,6 +13,7 @@ from typing import Any
 
 from tartlet.config import Settings
 from tartlet.errors import TartletError
+from tartlet.files import json_size
 
 Listener = Callable[[str, Any, int], None]  # Takes a reply's type, value and cost.
 REQUEST_OVERHEAD = 1024  # About what the daemon spends on a request, besides its text.
@@ -33,7 +34,9 @@ class Services:
         """The listener gets each reply, with errors as `TartletError`s."""
         if self._send is None:
             raise TartletError("denied", "this run has no children, topics, store or HTTP.")
-        size = REQUEST_OVERHEAD + sum(len(v) for v in arguments.values() if isinstance(v, str))
+        size = REQUEST_OVERHEAD + sum(
+            json_size(v) for v in arguments.values() if isinstance(v, str)
+        )
         self.reserve(size)
         number = next(self._numbers)
         self._used = True

@@ -11,14 +11,15 @@ from tartlet.files import parse_json
 from tartlet.host.link import Link
 from tartlet.host.run import Run
 from tartlet.sandbox.memory import Memory
-from tartlet.sandbox.time_slicing import TimeSlicer
+from tartlet.sandbox.time_slicing import Pace, TimeSlicer
 from tartlet.sandbox.wasm.fiber import Fiber
 from tartlet.sandbox.wasm.linker import Imports
 from tartlet.sandbox.wasm.values import Err
+from tartlet_backend.protocol import weight_of
 
-HALF_LIFE_SECONDS = 0.1  # Of the CPU time that decides who runs next.
 REACTION_SECONDS = 0.02  # As long as the backend ever waits for guests.
-HOGGING_SECONDS = 0.25
+HOGGING_SECONDS = 0.25  # Of load: its CPU time, less a part of the time that it has waited.
+FORGIVEN_PART = 0.5  # So a guest that computes for a third of its time is never a hog.
 MAX_AHEAD = 256 << 10  # The weight of commands after which a guest waits for its backend.
 MAX_FAILURE_TEXT = 1 << 16
 REHEARSAL = """
@@ -40,8 +41,9 @@ class Guest:
         self._rehearsed = False
         self._done: asyncio.Future[None] = asyncio.Future()
         self._stopped: TartletError | None = None
-        self._cpu = 0.0
-        self._cpu_at = time.monotonic()
+        self.last_cost = 0.0
+        self._billed = 0.0  # Of its run's CPU time.
+        self._load = 0.0
         self._holds: set[object] = set()  # The reasons for which it gets no time slice.
         self._parked = False  # It has missed one.
         self._ahead: dict[Link, int] = {}
@@ -55,16 +57,14 @@ class Guest:
         return self._stopped is not None
 
     @property
-    def recent_cpu(self) -> float:
-        return float(self._cpu * 0.5 ** ((time.monotonic() - self._cpu_at) / HALF_LIFE_SECONDS))
+    def weights(self) -> tuple[float, float]:
+        return self._run.settings.tenant_weight, weight_of(self._run.priority)
 
     @property
-    def reacting(self) -> bool:
-        return self._run.busy_seconds < REACTION_SECONDS
-
-    @property
-    def hogging(self) -> bool:
-        return self._run.busy_seconds > HOGGING_SECONDS
+    def pace(self) -> Pace:
+        if self._load > HOGGING_SECONDS:
+            return Pace.HOGGING
+        return Pace.REACTING if self._run.busy_seconds < REACTION_SECONDS else Pace.COMPUTING
 
     async def rehearse(self) -> None:
         """Starts the interpreter early. Most of a launch is the first touch of its pages."""
@@ -73,6 +73,7 @@ class Guest:
 
     def assign(self, run: Run) -> None:
         self._run = self._fiber.owner = run
+        self.last_cost = self._billed = self._load = 0.0
 
     async def execute(self, program: Any, export: str, *arguments: str) -> str:
         """Returns an export's JSON. `program` is a component, or Python files by path."""
@@ -110,6 +111,7 @@ class Guest:
         self._memory.forget(self)
 
     def run_slice(self) -> bool:
+        self.last_cost = 0.0
         if self._done.done():
             return False
         if self._holds:
@@ -128,9 +130,10 @@ class Guest:
         except Exception as error:
             self.stop(TartletError("internal", f"the host failed: {error!r}"))
         spent = time.thread_time() - started
-        self._cpu = self.recent_cpu + spent
-        self._cpu_at = time.monotonic()
-        run.busy_seconds += spent
+        run.charge_cpu(spent)
+        self.last_cost = run.cpu_seconds - self._billed
+        self._billed = run.cpu_seconds
+        self._load = min(self._load + self.last_cost, 2 * HOGGING_SECONDS)
         self._slicer.cpu_seconds += spent
         self._memory.charge(self)
         if self._done.done():
@@ -142,8 +145,12 @@ class Guest:
             self.stop(TartletError("limit-exceeded", message))
             return False
         if fiber.blocked_on:
-            fiber.blocked_on.add_done_callback(lambda _: self._slicer.wake(self))
+            fiber.blocked_on.add_done_callback(partial(self._wake, time.monotonic()))
         return not fiber.blocked_on
+
+    def _wake(self, waiting_since: float, _: object) -> None:
+        self._load = max(0, self._load - FORGIVEN_PART * (time.monotonic() - waiting_since))
+        self._slicer.wake(self)
 
     def _keep_pace(self, link: Link, weight: int) -> None:
         self._ahead[link] = ahead = self._ahead.get(link, 0) + weight

@@ -6,34 +6,69 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Protocol
 
 TICK_SECONDS = 0.001
 ROUND_SECONDS = 0.004  # After this long, what the guests have asked for so far is sent.
 REST_FACTOR = 15  # While a backend needs the cores, guests that hog them get a sixteenth.
+LEAST_COST = 0.0001  # Of a slice, in seconds.
+
+
+class Pace(IntEnum):
+    REACTING = 0  # It has computed only briefly since it was woken, and may yet start more work.
+    COMPUTING = 1
+    HOGGING = 2  # Lately it has computed for much longer than a launch takes, and seldom waited.
 
 
 class Runnable(Protocol):
-    @property
-    def recent_cpu(self) -> float: ...
+    last_cost: float  # The CPU time of its last slice, with any work in threads before that.
 
     @property
-    def reacting(self) -> bool:
-        """It has computed only briefly since it was woken, and may yet start more work."""
+    def tenant(self) -> str: ...
 
     @property
-    def hogging(self) -> bool:
-        """It has computed for much longer than a launch takes."""
+    def weights(self) -> tuple[float, float]:
+        """Its tenant's, and its own within that."""
+
+    @property
+    def pace(self) -> Pace: ...
 
     def run_slice(self) -> bool:
         """Returns whether it was interrupted, and so wants another slice."""
 
 
-Queue = list[tuple[bool, float, int, Runnable]]  # A heap, with the hogs last.
+class _Queue:
+    """Self-clocked fair queueing: a guest waits for as long as it last ran, over its weight."""
+
+    def __init__(self) -> None:
+        self.heap: list[tuple[float, int, Runnable]] = []
+        self._clock = 0.0
+        self._order = itertools.count()
+
+    def push(self, guest: Runnable) -> None:
+        due = self._clock + max(guest.last_cost, LEAST_COST) / guest.weights[1]
+        heapq.heappush(self.heap, (due, next(self._order), guest))
+
+    def pop(self) -> Runnable:
+        self._clock, _, guest = heapq.heappop(self.heap)
+        return guest
+
+
+class _Tenant:
+    def __init__(self) -> None:
+        self.queues = [_Queue() for _ in Pace]
+        self.virtual_time = 0.0  # Its CPU time over its weight. Being idle saves nothing up.
+
+    def has(self, *paces: Pace) -> bool:
+        return any(self.queues[pace].heap for pace in paces)
 
 
 class TimeSlicer:
-    """Runs the ready guests in rounds: those that react first, each by least recent CPU time."""
+    """Runs the ready guests in rounds: those that react, and then one that computes.
+
+    Either way the tenant that has had the least comes first, and one that is ahead sits out.
+    """
 
     def __init__(self, tick: Callable[[], None], end_round: Callable[[bool, bool], bool]) -> None:
         """`tick` advances the epoch. `end_round` learns whether all woken guests have reacted and
@@ -41,11 +76,12 @@ class TimeSlicer:
         self._tick = tick
         self._end_round = end_round
         self._loop = asyncio.get_running_loop()
-        self._reacting: Queue = []
-        self._computing: Queue = []
-        self._order = itertools.count()
+        self._tenants: dict[str, _Tenant] = {}
+        self._ready: dict[_Tenant, None] = {}  # Those with a guest in a queue.
+        self._clock = 0.0  # The least virtual time among them.
         self.cpu_seconds = 0.0  # Of all time slices.
         self._scheduled = False
+        self._hogs_rest = False
         self._rest_until = 0.0
         self._alarm: asyncio.TimerHandle | None = None
         self._ticking = threading.Event()
@@ -62,40 +98,61 @@ class TimeSlicer:
 
     def _round(self) -> None:
         deadline = time.monotonic() + ROUND_SECONDS
-        while self._reacting and time.monotonic() < deadline:
-            self._give_slice(self._reacting)
+        while self._give_slice(Pace.REACTING) and time.monotonic() < deadline:
+            pass
+        reacting, computing, hogging = (any(t.has(pace) for t in self._ready) for pace in Pace)
+        only_hogs = hogging and not computing
         # First, since their commands should not wait for those who only compute.
-        only_hogs = bool(self._computing) and self._computing[0][0]
-        make_way = self._end_round(not self._reacting, only_hogs) and only_hogs
+        make_way = self._end_round(not reacting, only_hogs) and only_hogs
         self._scheduled = False
         now = time.monotonic()
-        if self._computing and not (make_way and now < self._rest_until):
+        self._hogs_rest = make_way and now < self._rest_until
+        if computing or (hogging and not self._hogs_rest):
             self._loop.call_soon(self._compute)
-        elif self._reacting:
+        elif reacting:
             self.request_round()
         else:
             self._ticking.clear()  # An idle worker leaves the cores to the backend.
             if self._alarm:
                 self._alarm.cancel()
-            if self._computing:
+            if hogging:
                 self._alarm = self._loop.call_later(self._rest_until - now, self.request_round)
 
     def _compute(self) -> None:
-        if self._computing:
-            started = time.thread_time()
-            self._give_slice(self._computing)
+        started = time.thread_time()
+        if self._give_slice(Pace.COMPUTING, Pace.HOGGING):
             self._rest_until = time.monotonic() + REST_FACTOR * (time.thread_time() - started)
         self.request_round()
 
-    def _give_slice(self, queue: Queue) -> None:
+    def _give_slice(self, *paces: Pace) -> bool:
+        """To a guest of one of these paces, unless other tenants are due."""
+        if not (tenant := self._next_tenant(paces)):
+            return False
         if not self._ticking.is_set():
             self._ticking.set()
-        if (guest := heapq.heappop(queue)[-1]).run_slice():
+        guest = next(tenant.queues[pace] for pace in paces if tenant.queues[pace].heap).pop()
+        if not tenant.has(*Pace):
+            del self._ready[tenant]
+        if guest.run_slice():
             self._queue(guest)
+        start = max(tenant.virtual_time, self._clock)
+        tenant.virtual_time = start + guest.last_cost / guest.weights[0]
+        return True
+
+    def _next_tenant(self, paces: tuple[Pace, ...]) -> _Tenant | None:
+        awake = (Pace.REACTING, Pace.COMPUTING) if self._hogs_rest else tuple(Pace)
+        rivals = [tenant for tenant in self._ready if tenant.has(*awake)]
+        rivals.sort(key=lambda tenant: tenant.virtual_time)
+        if rivals:
+            self._clock = max(self._clock, rivals[0].virtual_time)
+        due = (t for t in rivals if t.virtual_time <= self._clock + ROUND_SECONDS)
+        return next((tenant for tenant in due if tenant.has(*paces)), None)
 
     def _queue(self, guest: Runnable) -> None:
-        queue = self._reacting if guest.reacting else self._computing
-        heapq.heappush(queue, (guest.hogging, guest.recent_cpu, next(self._order), guest))
+        if not (tenant := self._tenants.get(guest.tenant)):
+            tenant = self._tenants[guest.tenant] = _Tenant()
+        tenant.queues[guest.pace].push(guest)
+        self._ready[tenant] = None
 
     def _keep_time(self) -> None:
         while self._ticking.wait():

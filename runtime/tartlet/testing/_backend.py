@@ -27,8 +27,9 @@ from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.sampling.distributions import RowDistributions
 from tartlet_backend.sampling.reader import Reader
+from tartlet_backend.scheduler.budget import Budget
 from tartlet_backend.scheduler.request import Request
-from tartlet_backend.scheduler.scheduler import Budget, Scheduler
+from tartlet_backend.scheduler.scheduler import Scheduler
 
 POOL_PAGES = 1 << 16
 STEP_TOKENS = 4096

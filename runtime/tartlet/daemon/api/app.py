@@ -29,9 +29,10 @@ def guarded_app(settings: Settings, keyring: Keyring, **options: Any) -> FastAPI
     app = FastAPI(title="Tartlet", version=version("tartlet"), **options)
     http.install(app)
     http.refuse_under(app, PATHS, openai_errors.refusal)
-    app.add_middleware(Admission, settings=settings)
     # The last one is the outermost.
+    app.add_middleware(Admission, settings=settings)
     app.add_middleware(Authentication, settings=settings, keyring=keyring)
+    app.add_middleware(http.Head)
     return app
 
 
@@ -55,18 +56,21 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
 
     @app.get("/health", response_model=responses.Health, responses=refused | not_ready)
     async def health() -> Response:
-        """200 while it takes runs and every model is ready, else 503."""
-        return health_answer(daemon.healthy)
+        """200 while it takes runs, every model is ready and its data folder is sound, else 503."""
+        return health_answer(await daemon.is_healthy() and keyring.is_usable())
 
     @app.get("/v1/status", response_model=responses.Status, responses=responses.REFUSALS)
     async def status(who: Who, check: bool = False) -> Response:
-        """The models with their pages, and the workers. `check` accounts for every page."""
-        return answer(await daemon.status(check))
+        """The models with their pages, and the workers. `check` accounts for every page.
+
+        An operator's key also gets each tenant's figures.
+        """
+        return answer(await daemon.status(check, who.is_operator))
 
     @app.get("/metrics", response_class=Response, responses=responses.REFUSALS | TEXT)
     async def figures(who: Who) -> Response:
         """For Prometheus."""
-        return metrics.exposition(await metrics.gather(daemon, app.state.refused))
+        return metrics.exposition(await metrics.gather(daemon, app.state.refused, who.is_operator))
 
     return app
 

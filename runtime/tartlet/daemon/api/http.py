@@ -11,9 +11,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tartlet.errors import Overloaded, TartletError, invalid
+from tartlet.errors import TartletError, invalid, passes_by_itself
 
 T = TypeVar("T")
 STATUS = {
@@ -95,6 +95,24 @@ class EventStream(StreamingResponse):
             self._on_end()
 
 
+class Head:
+    """Answers HEAD wherever there is GET. The answer ends with its headers, even a stream's."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "HEAD":
+            return await self._app(scope, receive, send)
+
+        async def headers_alone(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                await send(message)
+                await send({"type": "http.response.body"})
+
+        await self._app({**scope, "method": "GET"}, receive, headers_alone)
+
+
 def refuse_under(app: FastAPI, paths: tuple[str, ...], refuse: Refuse) -> None:
     """Gives the routes that start with these paths another shape of error."""
     app.state.refusals[paths] = refuse
@@ -104,7 +122,7 @@ def refusal_to(request: Request, error: TartletError, status: int | None = None)
     """In the shape that the request's route has."""
     refusals: dict[tuple[str, ...], Refuse] = request.app.state.refusals
     fitting = (refusals[paths] for paths in refusals if request.scope["path"].startswith(paths))
-    response = next(fitting, refusal)(error, 429 if isinstance(error, Overloaded) else status)
+    response = next(fitting, refusal)(error, 429 if passes_by_itself(error) else status)
     if response.status_code in (429, 503):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     request.app.state.refused[response.status_code] += 1

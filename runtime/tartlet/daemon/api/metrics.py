@@ -1,4 +1,4 @@
-"""A daemon's figures, for Prometheus. None has a tenant's name, so any key may read them."""
+"""A daemon's figures, for Prometheus. Only an operator's key gets those with tenants' names."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,9 +28,9 @@ def exposition(families: Iterable[Metric]) -> Response:
     return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
 
 
-async def gather(daemon: Daemon, refused: Mapping[int, int]) -> list[Metric]:
+async def gather(daemon: Daemon, refused: Mapping[int, int], tenants: bool) -> list[Metric]:
     backends = daemon.backends
-    answers = await asyncio.gather(*(backend.measure() for backend in backends.values()))
+    answers = await asyncio.gather(*(each.measure(tenants=tenants) for each in backends.values()))
     statuses = {name: answer for name, answer in zip(backends, answers, strict=True) if answer}
     ready = {(name,): name in statuses for name in backends}
     restarts = {(name,): backend.backoff.deaths for name, backend in backends.items()}
@@ -49,6 +49,7 @@ async def gather(daemon: Daemon, refused: Mapping[int, int]) -> list[Metric]:
         _family("ended_runs_total", "Runs that have ended.", ["state"], outcomes),
         _family("refused_requests_total", "Requests that were refused.", ["status"], refusals),
         *_of_backends(statuses),
+        *(_of_tenants(statuses) if tenants else ()),
     ]
 
 
@@ -78,6 +79,24 @@ def _of_backends(statuses: dict[str, pb.Status]) -> Iterator[Metric]:
             buckets = list(zip(bounds, accumulate(found.counts), strict=True))
             family.add_metric([model], buckets, found.sum)
         yield family
+
+
+def _of_tenants(statuses: dict[str, pb.Status]) -> Iterator[Metric]:
+    labels = ["model", "tenant"]
+    found = {(m, name): x for m, status in statuses.items() for name, x in status.tenants.items()}
+    for name, help in {
+        "computed_tokens": "A tenant's tokens that went through the model.",
+        "cached_tokens": "A tenant's tokens that came from the prefix cache.",
+        "waited_seconds": "The time of the steps that left out any of a tenant's work.",
+    }.items():
+        totals = {key: getattr(tenant, name) for key, tenant in found.items()}
+        yield _family(f"tenant_{name}_total", help, labels, totals)
+    pages = {
+        (*key, state): getattr(tenant, f"pages_{state}")
+        for key, tenant in found.items()
+        for state in ("in_use", "swapped")
+    }
+    yield _family("tenant_pages", "A tenant's KV pages.", [*labels, "state"], pages)
 
 
 def _family(name: str, help: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

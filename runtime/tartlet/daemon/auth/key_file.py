@@ -16,7 +16,7 @@ from tartlet.config import check_tenant
 from tartlet.errors import TartletError
 from tartlet_backend.process import atomic
 
-FORMAT = 1
+FORMAT = 2  # Format 1 had no `operator`.
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Key:
     note: str
     created_at: float
     revoked_at: float | None
+    operator: bool = False  # It may see every tenant's figures.
 
 
 def new_key() -> tuple[str, str]:
@@ -77,14 +78,14 @@ class KeyFile:
     async def catch_up(self) -> None:
         """This is the file itself."""
 
-    def create(self, tenant: str, note: str = "") -> tuple[str, str]:
+    def create(self, tenant: str, note: str = "", operator: bool = False) -> tuple[str, str]:
         """Returns the id and the key, which can't be had again."""
         check_tenant(tenant)
         with self._changing() as keys:
             id, key = new_key()
             while any(other.id == id for other in keys):
                 id, key = new_key()
-            keys.append(Key(id, tenant, digest(key), note, time.time(), None))
+            keys.append(Key(id, tenant, digest(key), note, time.time(), None, operator))
         return id, key
 
     def revoke(self, id: str) -> Key:
@@ -123,7 +124,7 @@ class KeyFile:
 def _checked(key: Key) -> Key:
     texts = all(isinstance(text, str) for text in (key.id, key.sha256, key.note))
     times = isinstance(key.created_at, int | float) and isinstance(key.revoked_at or 0, int | float)
-    if not (texts and times):
+    if not (texts and times and isinstance(key.operator, bool)):
         raise ValueError("a field has the wrong type")
     check_tenant(key.tenant)
     return key

@@ -17,6 +17,7 @@ POLL_SECONDS = 0.2
 class Caller(NamedTuple):
     tenant: str = DEFAULT_TENANT
     key: str | None = None  # Its id.
+    is_operator: bool = False
 
 
 class KeySource(Protocol):
@@ -44,6 +45,10 @@ class Keyring:
     def tenants(self) -> set[str]:
         """Those who can be let in."""
         return {c.tenant for c in self._callers.values()} if self.required else {DEFAULT_TENANT}
+
+    def is_usable(self) -> bool:
+        """Not while its file is damaged, or is gone and has locked everyone out."""
+        return self._readable and not (self._file and self.required and self._stamp is None)
 
     async def find(self, key: str) -> Caller | None:
         if digest(key) not in self._callers:
@@ -85,10 +90,10 @@ class Keyring:
             if known:  # It has been reported.
                 return
             raise
-        before = set(self._callers.values())
+        before = {(caller.tenant, caller.key) for caller in self._callers.values()}
         self._readable = True
-        self._callers = {key.sha256: Caller(key.tenant, key.id) for key in keys}
-        for tenant, id in before - set(self._callers.values()):
+        self._callers = {key.sha256: Caller(key.tenant, key.id, key.operator) for key in keys}
+        for tenant, id in before - {(key.tenant, key.id) for key in keys}:
             log.info("key revoked", extra=logs.fields(tenant=tenant, key=id))
             self._end_uses_of(str(id))
             # Cutting a request off takes a turn of the loop, in which it may still start a run.

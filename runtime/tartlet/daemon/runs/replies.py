@@ -5,6 +5,7 @@ from typing import Any
 
 from tartlet.config import Settings
 from tartlet.errors import Overloaded, TartletError
+from tartlet.files import json_size
 
 MESSAGE_OVERHEAD = 128  # What a worker spends on keeping a message, besides its text.
 
@@ -19,7 +20,7 @@ class ReplyQueue:
 
     def charge(self, text: str, reader: str) -> int:
         """Returns the cost. `reader` names the run in the error."""
-        if self.unread + (cost := len(text) + MESSAGE_OVERHEAD) > self._limit << 20:
+        if self.unread + (cost := json_size(text) + MESSAGE_OVERHEAD) > self._limit << 20:
             passes = cost <= self._limit << 20  # Once the run has read what it has.
             raise (Overloaded if passes else TartletError)(
                 "limit-exceeded",

@@ -5,16 +5,20 @@ import json
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from filelock import FileLock
 
 from tartlet.config import Settings
-from tartlet.daemon.storage.formats import stored_format
+from tartlet.daemon.storage.database import DatabaseFile, Identity
 from tartlet.errors import TartletError, invalid
+from tartlet.files import json_size
 
 T = TypeVar("T")
-FORMAT = 1  # The file's user_version.
+FORMAT = 2  # The file's user_version. In format 1, `sizes` counted the escapes of values.
+IDLE_SECONDS = 1  # Then the file is closed, and so is whole by itself for whoever copies it.
+SIDE_FILES = ("-wal", "-shm")
 ABSENT = "null"
 ENTRY_OVERHEAD = 64  # Counted against the quota, besides the key and the value.
 KEYS_AT_ONCE = 1000
@@ -30,16 +34,25 @@ CREATE TABLE sizes (tenant TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_FROM_FORMAT_1 = """
+BEGIN IMMEDIATE;
+REPLACE INTO sizes SELECT tenant, sum(entry_size(CAST(key AS TEXT), value)) FROM entries
+GROUP BY tenant;
+PRAGMA user_version = 2;
+COMMIT;
+"""
 
 
 class Store:
     """Values are JSON text. One thread does all the work, in the order of the calls."""
 
     def __init__(self, settings: Settings) -> None:
-        self._path = settings.data_path / "store.sqlite"
+        self._file = DatabaseFile(settings.data_path / "store.sqlite", FORMAT)
         self._settings = settings
         self._thread = ThreadPoolExecutor(1, "store")
         self._connection: sqlite3.Connection | None = None
+        self._opened: Identity = ()
+        self._idle: asyncio.TimerHandle | None = None
 
     async def get(self, tenant: str, key: str) -> str:
         return await self._do(lambda: self._read(tenant, key))
@@ -67,20 +80,45 @@ class Store:
 
         return await self._do(select)
 
+    async def check(self) -> None:
+        """Raises if it can't be used. It makes no file."""
+        if self._file.is_expected or self._file.identity()[0]:
+            await self._do(lambda: self._file.format_of(self._database()))
+
     async def close(self) -> None:
+        if self._idle:
+            self._idle.cancel()
         if self._connection:
-            await self._do(self._connection.close)
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
         self._thread.shutdown(wait=False)
 
     async def _do(self, work: Callable[[], T]) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except (OSError, sqlite3.Error) as error:
-            if type(error) is sqlite3.DatabaseError:  # Its subclasses are for other faults.
-                message = f"{self._path} is damaged: {error}. Restore it, or move it away."
-                raise TartletError("damaged", message) from None
-            message = f"cannot use {self._path}: {error}. Check the disk, or set --data-dir."
-            raise TartletError("internal", message) from None
+        def checked() -> T:
+            # SQLite would go on writing to a file that has no name any more.
+            with self._file.explaining():
+                if self._has_moved():
+                    self._disconnect()
+                result = work()
+                if self._has_moved():
+                    raise self._file.changed_meanwhile()
+                return result
+
+        loop = asyncio.get_running_loop()
+        if self._idle:
+            self._idle.cancel()
+        self._idle = loop.call_later(IDLE_SECONDS, self._thread.submit, self._disconnect)
+        return await loop.run_in_executor(self._thread, checked)
+
+    def _has_moved(self) -> bool:
+        return bool(self._connection) and self._file.identity(*SIDE_FILES) != self._opened
+
+    def _disconnect(self) -> None:
+        if database := self._connection:
+            with suppress(sqlite3.Error):
+                if self._has_moved():  # Or SQLite would apply our log to the next file here.
+                    database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._connection = None
+            database.close()
 
     def _read(self, tenant: str, key: str) -> str:
         query = "SELECT value FROM entries WHERE tenant = ? AND key = ?"
@@ -112,28 +150,32 @@ class Store:
 
     def _database(self) -> sqlite3.Connection:
         if self._connection is None:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            database = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+            database = self._file.connect()
             try:
                 # SQLite doesn't wait for its own lock when it changes the journal mode.
-                with FileLock(self._path.with_suffix(".lock")):
+                with FileLock(self._file.path.with_suffix(".lock")):
                     self._prepare(database)
             except BaseException:
                 database.close()
                 raise
             self._connection = database
+            self._opened = self._file.identity(*SIDE_FILES)
         return self._connection
 
     def _prepare(self, database: sqlite3.Connection) -> None:
-        found = stored_format(database, self._path, FORMAT)
+        found = self._file.format_of(database)
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")  # Each commit waits for the disk.
         if found == 0:
             database.executescript(_SCHEMA)
+        elif found == 1:
+            database.create_function("entry_size", 2, _size)
+            database.executescript(_FROM_FORMAT_1)
+        self._file.format_of(database)  # Reading opens the side files.
 
 
 def _size(key: str, value: str) -> int:
-    return 0 if value == ABSENT else len(key.encode()) + len(value.encode()) + ENTRY_OVERHEAD
+    return 0 if value == ABSENT else len(key.encode()) + json_size(value) + ENTRY_OVERHEAD
 
 
 def _canonical(text: str) -> str:

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from tartlet.config import Settings
-from tartlet.daemon.storage.formats import stored_format
+from tartlet.daemon.storage.database import DatabaseFile
 from tartlet.daemon.storage.threads import in_thread
 from tartlet.errors import TartletError
 from tartlet.program import Program
@@ -51,19 +51,22 @@ class Uploads:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._path = settings.data_path / "uploads.sqlite"
+        self._file = DatabaseFile(settings.data_path / "uploads.sqlite", FORMAT)
         self._commits = 0
         self._unnamed = defaultdict[str, dict[str, tuple[Program, str]]](dict)  # By digest.
-        with self._transaction() as database:
-            found = stored_format(database, self._path, FORMAT)
-            if found == 0:
-                database.execute(_SCHEMA)
-                database.execute(f"PRAGMA user_version = {FORMAT}")
+        with self._transaction():
+            pass
+
+    @in_thread
+    def check(self) -> None:
+        """Raises if it can't be used."""
+        with self._transaction():
+            pass
 
     async def stamp(self) -> tuple[int, int]:
         """Changes when this daemon or another writes to the file."""
         try:
-            return self._commits, self._path.stat().st_mtime_ns
+            return self._commits, self._file.path.stat().st_mtime_ns
         except OSError:
             return self._commits, 0
 
@@ -134,12 +137,13 @@ class Uploads:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self._path, timeout=30)) as database:
-                with database:
-                    yield database
-                self._commits += database.total_changes
-        except (OSError, sqlite3.Error) as error:
-            message = f"cannot use {self._path}: {error}. Check the disk, or set --data-dir."
-            raise TartletError("internal", message) from None
+        with self._file.explaining(), closing(self._file.connect()) as database:
+            opened = self._file.identity()
+            if self._file.format_of(database) == 0:
+                database.execute(_SCHEMA)
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+            with database:
+                yield database
+            self._commits += database.total_changes
+            if self._file.identity() != opened:
+                raise self._file.changed_meanwhile()

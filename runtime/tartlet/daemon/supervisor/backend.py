@@ -90,10 +90,10 @@ class Backend:
         if self._failure:
             raise TartletError(self._failure.kind, self._failure.message)
 
-    async def measure(self, check: bool = False) -> pb.Status | None:
+    async def measure(self, check: bool = False, tenants: bool = False) -> pb.Status | None:
         if self.state != "ready" or not self._stub:
             return None
-        request = pb.StatusRequest(check=check)
+        request = pb.StatusRequest(check=check, tenants=tenants)
         metadata = self.location.endpoint.metadata
         try:
             timeout = self._patience / (1 if check else 4)
@@ -105,8 +105,8 @@ class Backend:
             return None
         return answer
 
-    async def status(self, check: bool) -> dict[str, Any]:
-        answer = await self.measure(check)
+    async def status(self, check: bool, tenants: bool) -> dict[str, Any]:
+        answer = await self.measure(check, tenants)
         state = "unresponsive" if self.state == "ready" and not answer else self.state
         status: dict[str, Any] = {
             "name": self.name,
@@ -124,6 +124,8 @@ class Backend:
             status |= {"steps": answer.steps, "computed_tokens": answer.computed_tokens}
             if check:
                 status["problems"] = list(answer.problems)
+            if tenants:
+                status["tenants"] = {name: counts(x) for name, x in sorted(answer.tenants.items())}
         return status
 
     async def put_snapshot(self, path: str, chunks: AsyncIterable[bytes]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import Response
 
 from tartlet.daemon.api.http import BadParameter, answer
-from tartlet.errors import TartletError
+from tartlet.errors import TartletError, passes_by_itself
 
 _STATUS = {
     "invalid-argument": 400,
@@ -26,7 +26,7 @@ _CODES = {"context-full": "context_length_exceeded", "no-model": "model_not_foun
 
 
 def error_body(error: TartletError, status: int | None = None) -> dict[str, Any]:
-    status = status or _STATUS.get(error.kind, 500)
+    status = status or (429 if passes_by_itself(error) else _STATUS.get(error.kind, 500))
     usual = "server_error" if status >= 500 else "invalid_request_error"
     code = _CODES.get(error.kind, error.kind.replace("-", "_"))
     fields = {

@@ -1,0 +1,71 @@
+"""Who is refused when no block can be found, even by dropping KV that can be computed again."""
+
+from collections.abc import Iterable
+
+from tartlet_backend.kv.evictor import pages_of
+from tartlet_backend.kv.page import NOWHERE, Page
+from tartlet_backend.kv.pool import Pool
+from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.protocol import TRY_AGAIN, TartletError
+from tartlet_backend.protocol.layout import PAGE_SIZE
+
+EXCESS = 2  # A tenant with so many times what another needs loses KV for good, if it must.
+
+
+def is_over_quota(sequence: Sequence) -> bool:
+    return sequence.owner.held >= sequence.owner.limit
+
+
+def refusal(sequence: Sequence) -> TartletError:
+    """For one that gets no block."""
+    if is_over_quota(sequence):
+        limit = sequence.owner.limit
+        advice = TRY_AGAIN if sequence.pages_with(0) <= limit else "Shorten the context."
+        return TartletError(
+            "limit-exceeded",
+            f"a tenant's runs may hold the KV of {limit * PAGE_SIZE:,} tokens together "
+            f"(--tenant-tokens). {advice}",
+        )
+    advice = "Close contexts, or raise --kv-tokens or --swap-tokens."
+    return TartletError("out-of-memory", f"{_sizes(sequence.pool)} are full. {advice} {TRY_AGAIN}")
+
+
+def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence]:
+    """Takes the KV of sequences of a tenant that has far more, the least important first.
+
+    Gives those sequences. Work on them fails from now on, unless they can be computed again.
+    """
+    pool = sequence.pool
+    needed = sum(not _has_memory(page) for page in sequence.pages) + 1
+    bound = EXCESS * (sequence.owner.held + needed)
+    largest = max(pool.owners, key=lambda owner: owner.held)
+    goal = max(bound, largest.held - needed)
+    if largest.held <= goal:
+        return []
+    spared_pages = pages_of(spared)
+    theirs = [each for each in pool.sequences if each.owner is largest and not each.expendable]
+    taken = []
+    for each in sorted(theirs, key=lambda each: each.priority):
+        if largest.held <= goal:
+            break
+        if any(_has_memory(page) and page not in spared_pages for page in each.pages):
+            each.forfeit(forfeiture(pool))
+            taken.append(each)
+    return taken
+
+
+def forfeiture(pool: Pool) -> tuple[str, str]:
+    return "out-of-memory", (
+        f"{_sizes(pool)} were full, and this tenant held the most, so the KV of this context "
+        "was taken for another. Make the context anew, and close those that are done."
+    )
+
+
+def _has_memory(page: Page) -> bool:
+    """A gap's block is 0, and isn't its own."""
+    return page.block > 0 or page.swap_slot != NOWHERE
+
+
+def _sizes(pool: Pool) -> str:
+    tokens, swap = (f"{pages * PAGE_SIZE:,}" for pages in (pool.total, pool.swap_total))
+    return f"the KV pool of {tokens} tokens and the swap space of {swap}"

@@ -1,0 +1,149 @@
+"""A pool and a swap space that are too small for all tenants."""
+
+import pytest
+
+from driver import Driver
+from fake import BruteForce, fake_engine
+from tartlet_backend.kv import evictor
+from tartlet_backend.kv.owner import Owner
+from tartlet_backend.protocol import TRY_AGAIN
+
+
+def start(**options):
+    return Driver(fake_engine(**{"cache": 0, "tokens": 64} | options))
+
+
+def hold(driver, tenant, count, length=32, hidden=False):
+    """Idle contexts, each in a run of its own, with what they should generate."""
+    held = {}
+    for _ in range(count):
+        model = BruteForce().append(tokens := [next(driver.ids)] * length)
+        sequence = driver.create(tokens, run=driver.open_run(tenant=tenant))
+        if hidden:
+            driver.send(hide={"sequence": sequence, "start": 0, "stop": 1})
+            model.visible[0] = False
+        assert not driver.finish(driver.forward(sequence))[0].error.kind
+        held[sequence] = model
+    return held
+
+
+def pages(driver, tenant):
+    found = driver.engine.status(tenants=True).tenants[tenant]
+    return found.pages_in_use, found.pages_swapped
+
+
+def goes_on(driver, sequence, model):
+    (result,) = driver.finish(driver.generate(sequence, 1))
+    return result.error.kind or result.tokens == model.generate(1)
+
+
+def test_the_tenant_with_the_most_is_swapped_first_even_if_it_came_later():
+    driver = start(pages=12)
+    hold(driver, "b", 1)
+    hold(driver, "a", 8)
+    hold(driver, "c", 2)
+    assert [pages(driver, tenant) for tenant in "abc"] == [(6, 10), (2, 0), (4, 0)]
+
+
+@pytest.mark.parametrize("swap", [0, 6])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_then_it_loses_kv_which_it_computes_again_when_it_needs_it(swap, overlap):
+    driver = start(pages=10, swap=swap, overlap=overlap)
+    small, greedy = hold(driver, "b", 1), hold(driver, "a", 12)
+    newcomer = hold(driver, "c", 1, 48)
+    assert (sum(pages(driver, "b")), sum(pages(driver, "c"))) == (2, 3)
+    for sequence, model in (greedy | small | newcomer).items():
+        assert goes_on(driver, sequence, model) is True
+    assert driver.engine.status(tenants=True).tenants["b"].computed_tokens == 33
+
+
+def test_kv_that_was_built_by_hand_is_never_computed_again_and_its_tenant_is_refused_first():
+    driver = start(pages=8, swap=0)
+    small, greedy = hold(driver, "b", 1), hold(driver, "a", 3, hidden=True)
+    more = driver.generate(driver.create([1] * 20, run=driver.open_run(tenant="a")), 1)
+    while not driver.results[more].done:
+        driver.step()
+    error = driver.results[more].error
+    assert error.kind == "out-of-memory" and "--swap-tokens" in error.message
+    assert error.message.endswith(TRY_AGAIN) and pages(driver, "b") == (2, 0)
+    driver.send(drop=small.popitem()[0])
+    assert goes_on(driver, *greedy.popitem()) is True
+
+
+def test_a_tenant_that_fills_all_with_such_kv_loses_some_for_good_to_a_newcomer():
+    driver = start(pages=8, swap=8)
+    greedy = hold(driver, "a", 8, 31, hidden=True)
+    (newcomer,) = hold(driver, "b", 1, 20).items()
+    assert goes_on(driver, *newcomer) is True
+    driver.send(drop=newcomer[0])
+    outcomes = [goes_on(driver, *each) for each in greedy.items() if len(each[1].kvs) < 32]
+    assert outcomes.count("out-of-memory") == 2 and outcomes.count(True) == 6
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_without_swap_space_streams_that_outgrow_the_pool_wait_and_none_fails(overlap):
+    driver, prompts = start(pages=8, swap=0, overlap=overlap), [[n] * 30 for n in range(4)]
+    requests = [driver.generate(driver.create(p, run=driver.open_run()), 60) for p in prompts]
+    results = driver.finish(*requests)
+    assert [r.tokens for r in results] == [BruteForce().append(p).generate(60) for p in prompts]
+    assert driver.engine.status().computed_tokens < 2 * 4 * 90
+
+
+def test_a_small_tenant_does_not_wait_for_a_turn_in_a_pool_that_another_crowds():
+    driver = start(pages=20, window=2, overlap=False)
+    for n in range(30):
+        driver.generate(driver.create([n] * 20, run=driver.open_run(255, "a")), 200)
+    for _ in range(40):
+        driver.step()
+    request = driver.generate(driver.create([7] * 20, run=driver.open_run(0, "b")), 8)
+    for _ in range(10):
+        driver.step()
+    assert driver.results[request].done
+
+
+def test_a_pass_keeps_the_right_kv_even_if_it_was_dropped_in_between():
+    driver = start(pages=4, swap=0)
+    ((sequence, model),) = hold(driver, "a", 1, 20).items()
+    (other,) = hold(driver, "a", 1, 64)
+    assert pages(driver, "a") == (4, 0)
+    driver.send(drop=other)
+    driver.send(keep={"sequence": sequence, "first": 10, "indices": [12, 19]})
+    driver.append(sequence, [1])
+    assert goes_on(driver, sequence, model.part([*range(10), 12, 19]).append([1])) is True
+
+
+def test_a_quota_counts_all_runs_of_its_tenant_with_forks_once_and_the_cache_not_at_all():
+    driver = start(cache=100)
+
+    def read(length, tenant="a", token=1):
+        run = driver.open_run(tenant=tenant, most_pages=5 * (tenant == "a"))
+        sequence = driver.create([token] * length, run=run)
+        driver.fork(sequence, length)
+        return run, driver.finish(driver.forward(sequence))[0].error
+
+    first, error = read(48)
+    assert not error.kind and not read(200, "b")[1].kind
+    second, error = read(48, token=2)
+    assert (
+        error.kind == "limit-exceeded" and "80 tokens together (--tenant-tokens)" in error.message
+    )
+    assert error.message.endswith(TRY_AGAIN)
+    for run in first, second:
+        driver.send(close_run=run)
+    third, error = read(80, token=3)
+    assert not error.kind
+    driver.send(close_run=third)
+    assert read(81, token=4)[1].message.endswith("Shorten the context.")
+
+
+def test_the_work_of_swapping_does_not_grow_with_the_idle_contexts(monkeypatch):
+    looks = []
+    for owner, name in (evictor.Evictor, "_can_move"), (Owner, "note_use"):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, real=real: looks.append(1) or real(*given))
+    driver, counts = start(pages=8, swap=2000, checked=False), []
+    for more in 20, 20, 400, 20:
+        looks.clear()
+        hold(driver, "a", more)
+        counts.append(len(looks))
+    assert 0 < counts[3] <= counts[1]
