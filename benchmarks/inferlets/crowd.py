@@ -8,8 +8,8 @@ from tartlet_sdk import Context, Grammar, Hook, Sampler, emit, receive, xp
 
 def churn(at):
     scores = at.logits
-    for _ in range(12):
-        scores = scores + xp.sort(scores) * 1e-6
+    for _ in range(30):
+        scores = scores + xp.tanh(xp.cumulative_sum(xp.softmax(scores))) * 1e-3
     return scores
 
 
