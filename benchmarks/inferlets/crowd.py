@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
-from tartlet_sdk import Context, Grammar, Hook, Sampler, emit, receive, xp
+from tartlet_sdk import Context, Grammar, Hook, InvalidArgument, Sampler, emit, receive, xp
 
 
 def churn(at):
@@ -20,7 +21,7 @@ async def main(kind: str, prompt: list[int], count: int) -> None:
         await root.generate(count, ignore_eos=True)
         return
     options = {"ignore_eos": True}
-    if kind == "grammars":  # No part of the vocabulary can be ruled in or out at once.
+    if kind == "grammars":  # Its lexer grows with each mask, until it is refused and begins anew.
         options["grammar"] = Grammar.regex("(.*[a-m].{20}){300}")
     if kind == "samplers":
         options |= {"sampler": Sampler(1, bias=dict.fromkeys(range(40000), 0.1)), "top": 20000}
@@ -30,8 +31,9 @@ async def main(kind: str, prompt: list[int], count: int) -> None:
     async def stream(context: Context) -> None:
         nonlocal tokens
         while True:
-            async for _ in context.fork().stream(400, **options):
-                tokens += 1
+            with suppress(InvalidArgument if kind == "grammars" else ()):
+                async for _ in context.fork().stream(400, **options):
+                    tokens += 1
 
     async def burst() -> None:
         while True:

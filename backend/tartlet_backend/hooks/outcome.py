@@ -11,10 +11,13 @@ from tartlet_backend.hooks.lowering import LARGEST_HIDDEN
 from tartlet_backend.hooks.operations import Operations
 from tartlet_backend.plan.hooks import NO_READOUT, Effects
 
-Outcome = tuple[dict[int, Effects], dict[int, str]]  # By readout; and faults in the layers, by row.
+# Effects by readout, and then by row: faults in the layers, and the time of its hooks.
+Outcome = tuple[dict[int, Effects], dict[int, str], dict[int, float]]
 
 
-def download(groups: list[Group], operations: Operations) -> Callable[[], Outcome]:
+def download(
+    groups: list[Group], operations: Operations, seconds: dict[int, float]
+) -> Callable[[], Outcome]:
     wanted: dict[tuple[int, str, str], Any] = {}
     summaries = []
     for number, group in enumerate(groups):
@@ -30,7 +33,7 @@ def download(groups: list[Group], operations: Operations) -> Callable[[], Outcom
             rows = select(operations, reading)
             wanted |= {(number, "record", name): x[rows] for name, x in group.records.items()}
     arrived = operations.download(wanted)
-    return lambda: _outcome(summaries, arrived())
+    return lambda: (*_outcome(summaries, arrived()), seconds)
 
 
 class _Summary:
@@ -78,7 +81,9 @@ class _Summary:
                 faults.setdefault(member.row, message)
 
 
-def _outcome(summaries: list[_Summary], arrays: Mapping[Any, Any]) -> Outcome:
+def _outcome(
+    summaries: list[_Summary], arrays: Mapping[Any, Any]
+) -> tuple[dict[int, Effects], dict[int, str]]:
     effects: defaultdict[int, dict[str, Any]] = defaultdict(dict)
     faults: dict[int, str] = {}
     for summary in summaries:

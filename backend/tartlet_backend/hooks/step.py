@@ -1,5 +1,6 @@
 """All hooks of one step: between the layers, and around the draw."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from functools import partial
@@ -44,6 +45,7 @@ class StepHooks:
             for number, hook in enumerate(group.chain.hooks):
                 if hook.graph.layer is not None:
                     self._work[hook.graph.layer].setdefault(group, []).append(number)
+        self._seconds = dict.fromkeys(groups, 0.0)
         self._feeds = list(self._find_feeds(feeds))
         # For a replay's notes, if there is a `signature`. Steps with the same one share it.
         self.memo: dict[Any, Any] | None = None
@@ -97,8 +99,10 @@ class StepHooks:
         # A row's residual hooks come first, since its logits hooks read what they leave.
         for group, numbers in self._work[layer].items():
             group.current = output = operations.read_output(residual, update, group.rows)
+            began = time.perf_counter()
             for number in numbers:
                 group.run_hook(number)
+            self._seconds[group] += time.perf_counter() - began
             if group.current is not output:
                 operations.write_output(residual, update, group.rows, group.current)
             if layer in group.chain.layers:
@@ -117,8 +121,10 @@ class StepHooks:
             group.readout_logits = logits
             group.readout_normalisers = normalisers
             group.current = given = operations.convert(scores[own], FLOAT)
+            began = time.perf_counter()
             for number in range(len(group.chain.hooks)):
                 group.run_hook(number)
+            self._seconds[group] += time.perf_counter() - began
             if group.current is not given:
                 changed.append(group)
         if len(changed) == 1 and len(changed[0].members) == len(numbers):
@@ -135,7 +141,9 @@ class StepHooks:
         tokens = operations.adopt(tokens)
         logprobs = operations.convert(operations.adopt(logprobs), FLOAT)
         for group, own in self._places.items():
+            began = time.perf_counter()
             group.resume(tokens[own], logprobs[own])
+            self._seconds[group] += time.perf_counter() - began
 
     def carry(self) -> dict[Token, tuple[Carried, int]]:
         """For the tokens that follow the readouts: what their groups leave, and a row of that."""
@@ -151,7 +159,11 @@ class StepHooks:
 
     def download(self) -> Callable[[], Outcome]:
         """Starts the copies. What it returns waits for them."""
-        return download(self._groups, self._operations)
+        seconds: dict[int, float] = defaultdict(float)
+        for group, spent in self._seconds.items():
+            for member in group.members:
+                seconds[member.row] += spent / len(group.members)
+        return download(self._groups, self._operations, seconds)
 
     def _find_feeds(self, feeds: list[int]) -> Iterator[tuple[Any, Any, Any]]:
         """Rows whose input may be a vector that has not reached the host, the vectors, and

@@ -126,3 +126,4 @@ class Readings(NamedTuple):
     details: Mapping[int, Details] = {}  # For the readouts that had options.
     effects: Mapping[int, Effects] = {}  # For those whose hooks had any.
     faults: Mapping[int, str] = {}  # Of residual hooks, by row.
+    hook_seconds: Mapping[int, float] = {}  # By row: the time that the host has spent on them.

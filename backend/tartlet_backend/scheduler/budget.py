@@ -15,14 +15,13 @@ STREAM_CONTEXT = 768
 class Rates:
     """In seconds, for work whose time can't be measured for each run. By default, a CPU's."""
 
-    node: float = 5e-6  # The three parts of a hook's cost.
-    element: float = 5e-10
+    element: float = 1e-10  # Two parts of a hook's cost. Its nodes take the host's time.
     product: float = 2e-11
     listed: float = 2e-7  # A token that a sampler lists, or that a readout reports.
     eager_step: float = 5e-3  # What it adds to a step that it can't be replayed.
 
     def of_hooks(self, cost: Cost) -> float:
-        return cost.nodes * self.node + cost.elements * self.element + cost.products * self.product
+        return cost.elements * self.element + cost.products * self.product
 
 
 @dataclass(frozen=True)

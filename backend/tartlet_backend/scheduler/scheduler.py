@@ -147,7 +147,7 @@ class Scheduler:
         return masks
 
     def commit(self, step: Step, readings: Readings) -> None:
-        step.commit()
+        step.commit(readings.hook_seconds)
         self._settled = step.number
         if readings.faults:
             self._contain(step, readings.faults)

@@ -1,5 +1,6 @@
 """One step as a transaction: its plan, and how to commit it or take it back."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tartlet_backend.graph.hooks import Chain
@@ -175,7 +176,11 @@ class Step:
         plan.embedded = self._embedded
         return plan
 
-    def commit(self) -> None:
+    def commit(self, hook_seconds: Mapping[int, float]) -> None:
+        # The host's time says little of work that a GPU, or a CPU's recording, does later.
+        for row, token in self.hooked.items():
+            estimate = sum(self._rates.of_hooks(chain.cost) for chain in token.chains)
+            token.request.run.charge(max(estimate, hook_seconds.get(row, 0)))
         for page in self._copied:
             self.pool.release_source(page)
 
@@ -226,8 +231,6 @@ class Step:
     def _add_hooks(self, token: HookedToken, row: int, readout: int) -> None:
         assert token.request.hooks
         self.hooked[row] = token
-        for chain in token.chains:
-            token.request.run.charge(self._rates.of_hooks(chain.cost))
         where = self.number, row, readout, token.token_index
         self._hooked_rows += token.request.hooks.rows(token.chains, *where)
 

@@ -145,7 +145,7 @@ def try_on(
             raise InvalidArgument(f"drawn is {drawn:,}, but the last token is {len(stream) - 1:,}.")
         logprob = operations.log_softmax(stream / np.float32(temperature or 1))[[drawn]]
         step.after_draw(np.array([drawn], INT), logprob if temperature else np.zeros(1, FLOAT))
-    found, faults = runner.end(step)()
+    found, faults, _ = runner.end(step)()
     effects = found.get(0, NO_EFFECTS)
     if fault := effects.fault or faults.get(0):
         raise InvalidArgument(fault)
