@@ -127,7 +127,11 @@ async def beside_a_point_of_priority(tenants: Tenants, repeats: int) -> Row:
             throughput(client, row),
         ):
             rates.append(await rate(others))
-    return row | {"at 128": rates[0], "at 129": rates[1], "slowed by": rates[0] / (rates[1] or 1e-9)}
+    return row | {
+        "at 128": rates[0],
+        "at 129": rates[1],
+        "slowed by": rates[0] / (rates[1] or 1e-9),
+    }
 
 
 def beside_a_costly_guest(kind: str) -> Callable[[Tenants, int], Awaitable[Row]]:

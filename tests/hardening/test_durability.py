@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -24,9 +25,9 @@ from tartlet_sdk import Context, emit, receive, store
 
 
 @contextmanager
-def daemon_on(llama, folder, *words):
+def daemon_on(llama, folder, *words, stderr=None):
     words = "--model", llama, "--data-dir", folder / "data", *words
-    with serve(*words) as (url, process), tartlet.Client(url) as client:
+    with serve(*words, stderr=stderr) as (url, process), tartlet.Client(url) as client:
         yield Guests(client, folder), psutil.Process(process.pid)
 
 
@@ -118,7 +119,12 @@ def test_sigterm_lets_runs_end_up_to_a_deadline_and_takes_no_new_ones(llama, tmp
         await receive()
         return len((await Context().append([1]).generate(3, ignore_eos=True)).tokens)
 
-    with daemon_on(llama, tmp_path, "--drain-timeout", 4) as (guest, daemon):
+    with (
+        (tmp_path / "log").open("w") as log,
+        daemon_on(llama, tmp_path, "--drain-timeout", 4, stderr=log) as (guest, daemon),
+        socket.create_connection(("127.0.0.1", httpx.URL(guest.client.url).port)) as stalled,
+    ):
+        stalled.sendall(b"POST /v1/runs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         quick, slow, family = guest.launch(main), guest.launch(main), daemon.children()
         daemon.terminate()
         wait_until(lambda: httpx.get(f"{guest.client.url}/health", trust_env=False).is_error)
@@ -129,6 +135,7 @@ def test_sigterm_lets_runs_end_up_to_a_deadline_and_takes_no_new_ones(llama, tmp
         with pytest.raises(TartletError, match=r"4 seconds .--drain-timeout"):
             slow.result()
         wait_until(lambda: all_ended([daemon, *family]))
+    assert '"error"' not in (logged := (tmp_path / "log").read_text()) and "Traceback" not in logged
 
 
 # A real build takes half a minute, and every first run makes one. This one copies its result.

@@ -11,7 +11,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tartlet import logs
 from tartlet.config import Settings
@@ -21,6 +21,7 @@ from tartlet.daemon.core import Daemon
 from tartlet.errors import invalid
 
 log = logging.getLogger(__name__)
+LAST_WORDS_SECONDS = 1  # For clients to read the ends of their answers, when the daemon stops.
 
 
 def serve(
@@ -78,15 +79,23 @@ async def serving(
     daemon: Daemon, app: ASGIApp, keyring: Keyring, listener: socket.socket
 ) -> AsyncIterator[None]:
     """Enters while the models may still be loading."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            if not server.should_exit:
+                raise
+
     config = uvicorn.Config(
-        app,
+        answer,
         log_config=None,
         access_log=False,
         interface="asgi3",
         lifespan="off",
         ws="none",
         timeout_keep_alive=75,  # Above the clients', so that it is they who close an idle one.
-        timeout_graceful_shutdown=1,
+        timeout_graceful_shutdown=5 * LAST_WORDS_SECONDS,
     )
     raise_file_limit()
     server = _Server(config)
@@ -100,6 +109,8 @@ async def serving(
         watching.cancel()
         if answering:  # Only now, so that clients have heard why their runs ended.
             server.should_exit = True
+            await asyncio.wait([answering], timeout=LAST_WORDS_SECONDS)
+            await server.cut_off()
             await answering
 
 
@@ -126,6 +137,14 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    async def cut_off(self) -> None:
+        """Ends the requests that are left. uvicorn would log a traceback for each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(0)  # They learn that their clients are gone.
+        for task in self.server_state.tasks:
+            task.cancel()
 
 
 def bind(host: str, port: int, beyond_loopback: bool) -> socket.socket:
