@@ -96,7 +96,7 @@ class Soak:
             print(
                 f"{tenant}, with {CLIENTS[tenant]} clients: "
                 f"{self.tokens[tenant] / self.tokens.total():.0%} of the tokens; its worst wait "
-                f"for a stream's first was {max(calm):.2f} s, or around a kill "
+                f"for a stream's first was {max(calm, default=0):.2f} s, or around a kill "
                 f"{max(seconds for _, seconds in waits):.2f} s"
             )
 

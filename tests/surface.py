@@ -157,7 +157,9 @@ def of_library():
 
 
 def listing():
-    config = [f"config {name}" for name in SETTINGS] + [f"config tenants.*.{q}" for q in QUOTAS]
+    config = [f"config {name}" for name in SETTINGS] + [
+        f"config tenants.*.{q}" for q in (*QUOTAS, "weight")
+    ]
     parts = (
         of_wit(),
         of_python(),

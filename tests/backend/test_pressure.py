@@ -3,7 +3,7 @@
 import pytest
 
 from driver import Driver
-from fake import BruteForce, fake_engine
+from fake import BruteForce, fake_engine, turned
 from tartlet_backend.kv import evictor
 from tartlet_backend.kv.owner import Owner
 from tartlet_backend.protocol import TRY_AGAIN
@@ -110,6 +110,71 @@ def test_a_pass_keeps_the_right_kv_even_if_it_was_dropped_in_between():
     driver.send(keep={"sequence": sequence, "first": 10, "indices": [12, 19]})
     driver.append(sequence, [1])
     assert goes_on(driver, sequence, model.part([*range(10), 12, 19]).append([1])) is True
+
+
+def test_nothing_is_lost_for_good_while_the_swap_space_has_room():
+    """Streams that fill the pool lack a block for a moment, whenever one begins a page."""
+    driver = start(pages=8, overlap=True)
+    idle = hold(driver, "a", 30, 31, hidden=True)
+    run = driver.open_run(tenant="b")
+    driver.finish(*(driver.generate(driver.create([n] * 20, run=run), 40) for n in range(4)))
+    assert all(goes_on(driver, *each) is True for each in idle.items())
+
+
+def test_pages_that_are_held_only_to_be_copied_can_be_taken_too():
+    driver = start(pages=8, swap=8)
+    for _ in range(16):
+        (parent,) = hold(driver, "a", 1, 10, hidden=True)
+        driver.append(driver.fork(parent, 10), [1])
+        driver.send(drop=parent)
+    assert pages(driver, "a") == (8, 8)
+    assert goes_on(driver, *hold(driver, "b", 1, 5).popitem()) is True
+
+
+def test_a_compaction_that_is_being_replayed_keeps_all_that_it_needs():
+    driver, model = start(pages=12, swap=0, overlap=False), BruteForce().append(range(40))
+    sequence = driver.create(range(40), run=driver.open_run(tenant="a"))
+    for keep in range(8, 40), range(16, 32):
+        if len(model.kvs) < 40:
+            driver.finish()
+            hold(driver, "a", 4, 31, hidden=True)
+        model = model.part(keep)
+        model.kvs = [turned(kv, index - kv[1]) for index, kv in enumerate(model.kvs)]
+        state = {"tokens": [kv[0] for kv in model.kvs], "positions": range(len(keep))}
+        driver.send(recompact={"sequence": sequence, "compact": {"keep": keep, "state": state}})
+    hold(driver, "b", 1, 5)
+    assert driver.finish(driver.generate(sequence, 5))[0].tokens == model.generate(5)
+
+
+def test_a_request_for_which_there_is_no_room_keeps_no_other_tenant_out():
+    driver = start(pages=20, swap=0, overlap=False, window=2, checked=False)
+    (ticking,) = hold(driver, "c", 1, 5, hidden=True)  # So the engine never stands still.
+    hold(driver, "a", 5, 31, hidden=True)
+    driver.generate(driver.create([3] * 16 * 17, run=driver.open_run(tenant="a")), 1)
+    tick = driver.forward(ticking, readouts=[4], sampler={})
+    for number in range(250):
+        run = driver.open_run(tenant="b")
+        request = driver.generate(driver.create([number] * 50, run=run), 2)
+        for _ in range(16):
+            driver.step()
+            if driver.results[tick].done:
+                tick = driver.forward(ticking, readouts=[4], sampler={})
+        assert len(driver.results[request].tokens) == 2
+        driver.send(close_run=run)
+
+
+def test_keeping_tokens_takes_its_page_from_another_tenants_streams_if_it_must():
+    driver = start(pages=8, swap=0, overlap=False)
+    ((sequence, model),) = hold(driver, "b", 1, 20, hidden=True).items()
+    driver.fork(sequence, 20)
+    run = driver.open_run(tenant="a")
+    streams = [driver.generate(driver.create([n] * 17, run=run), 12) for n in range(3)]
+    for _ in range(4):
+        driver.step()
+    driver.send(keep={"sequence": sequence, "first": 17, "indices": [19]})
+    assert not any(result.error.kind for result in driver.finish(*streams))
+    driver.append(sequence, [1])
+    assert goes_on(driver, sequence, model.part([*range(17), 19]).append([1])) is True
 
 
 def test_a_quota_counts_all_runs_of_its_tenant_with_forks_once_and_the_cache_not_at_all():

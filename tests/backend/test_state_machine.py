@@ -21,6 +21,9 @@ from tartlet.host.sampling import Sampler
 from tartlet.host.transfers import Transfer
 from tartlet_backend.engine.connection import Connection
 from tartlet_backend.kv.audit import audit
+from tartlet_backend.kv.evictor import pages_of
+from tartlet_backend.kv.owner import Owner
+from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.protocol import backend_pb2 as pb
 
 TOKENIZER = tiny.byte_level_tokenizer()[0].to_str()
@@ -312,6 +315,25 @@ class Machine(RuleBasedStateMachine):
                 done = True
             if done:
                 self.end(work)
+
+    @rule(number=picks)
+    def drop_kv(self, number):
+        """Any that a full pool could."""
+        self.link.flush(True)
+        scheduler = self.engine.scheduler
+        evictor = scheduler.new_evictor()
+        evictor._needed_pages = pages_of(scheduler._needing_kv())
+        for place, page in enumerate(pages_of(scheduler.pool.sequences)):
+            if evictor._can_drop(page) and not number >> place % 6 & 1:
+                scheduler.pool.drop_kv(page)
+
+    @precondition(lambda self: self.is_tight)
+    @rule()
+    def lose_kv_to_another_tenant(self):
+        self.link.flush(True)
+        newcomer = Sequence(self.engine.scheduler.pool, Owner(), 128, None)
+        self.engine.scheduler.reclaim_for(newcomer, [])
+        newcomer.close()
 
     @invariant()
     def mirrors_hold(self):

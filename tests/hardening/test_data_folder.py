@@ -50,6 +50,7 @@ def test_a_write_that_the_store_acknowledges_is_in_the_file_of_its_name(
             backup.rename(folder)
         else:
             while (folder / "store.sqlite-wal").exists():
+                await ours.check()  # As /health does.
                 await asyncio.sleep(0.01)
             shutil.copy(backup / "store.sqlite", folder / "store.sqlite")
             monkeypatch.setattr(store_module, "IDLE_SECONDS", 600)
@@ -96,6 +97,8 @@ def test_a_daemon_whose_files_are_gone_says_so_until_they_are_back(llama, tmp_pa
             with pytest.raises(TartletError, match=f"{name} is gone. Restore it, or restart"):
                 guest(main, key="b")
                 client.upload(TESTS / "guests/mixed.py")
+            (data / name).touch()
+            assert health() == 503
             os.replace(backup / name, data / name)
             assert health() == 200
         assert guest(main, key="c") == ["a", "b", "c"]

@@ -72,3 +72,8 @@ def test_short_pauses_between_bursts_do_not_hide_a_hog(monkeypatch, pause, pace)
         return guest.pace
 
     assert asyncio.run(run()) == pace
+
+
+def test_a_hog_weighs_a_sixteenth_beside_its_tenants_other_guests():
+    found = shares(("a", (1, 4), Pace.HOGGING), ("a", (1, 1), Pace.COMPUTING))
+    assert found == pytest.approx([0.2, 0.8], abs=0.01)

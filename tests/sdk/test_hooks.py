@@ -419,3 +419,19 @@ def test_a_child_gets_the_hooks_with_a_context(guest):
         return await (await spawn(Inferlet(source=source), context=context)).result()
 
     assert guest(main) == [77, 77]
+
+
+@pytest.mark.sandbox_only("the quota is the same natively")
+def test_a_context_with_a_hidden_token_does_not_hold_the_arrays_of_hooks_that_are_gone(guest):
+    async def main():
+        def biased(at, table):
+            return at.logits + table[at.index % 2]
+
+        context = Context().append(range(3, 43)).hide(5, 10)
+        for number in range(36):  # Together they are over --guest-memory.
+            table = Array(bytes([number]) + bytes(6554 * 310 * 4 - 1), shape=(6554, 310))
+            await context.set_hooks([Hook.logits(biased, table=table)]).generate(1)
+            context.truncate(40)
+        return len(context)
+
+    assert guest(main) == 40

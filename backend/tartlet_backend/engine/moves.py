@@ -10,7 +10,7 @@ from tartlet_backend.graph.history import History
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.sequence import Failed, Sequence
 from tartlet_backend.kv.store import Address
-from tartlet_backend.protocol import TartletError
+from tartlet_backend.protocol import TRY_AGAIN, TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.scheduler import pressure
@@ -53,7 +53,8 @@ class Moves:
             with self._device_errors.blaming("moving the KV"):
                 yield
         except TartletError as error:
-            sequence.awaits = [Failed((error.kind, error.message))]
+            message = error.message.replace(TRY_AGAIN, "This context is lost: make it anew.")
+            sequence.awaits = [Failed((error.kind, message))]
 
     def keep(self, sequence: Sequence, run: Run, first: int, indices: list[int]) -> None:
         """Moves tokens up to `first`, in place of the others from there on."""
@@ -125,9 +126,12 @@ class Moves:
         self._fill(sequence, 0, data)
 
     def read(self, locations: Iterable[tuple[Page, int]]) -> Any:
-        return self._pool.store.read(
-            [Address(page.block, page.swap_slot, at) for page, at in locations]
-        )
+        addresses = []
+        for page, at in locations:
+            if at >= page.computed:
+                raise TartletError("internal", "KV that was to be moved is missing.")
+            addresses.append(Address(page.block, page.swap_slot, at))
+        return self._pool.store.read(addresses)
 
     def _after(
         self, job: Request, sequence: Sequence, move: Callable[[Sequence, Sequence], None]
@@ -191,12 +195,7 @@ class Moves:
     def _fill(self, sequence: Sequence, first: int, data: Any) -> None:
         """Gives new pages, from a number on, the KV of their visible tokens."""
         pages = sequence.pages[first:]
-        if not self._allocate(sequence, pages):
-            is_originals = sequence.priority == ORIGINALS_PRIORITY
-            may_reclaim = not is_originals and not pressure.is_over_quota(sequence)
-            made_room = may_reclaim and self._scheduler.reclaim_for(sequence, [])
-            if not (made_room and self._allocate(sequence, pages)):
-                raise pressure.refusal(sequence)
+        self._allocate(sequence, pages)
         slots = list[int]()
         for page, bits in zip(pages, sequence.visible[first:], strict=True):
             if page is not GAP:
@@ -206,9 +205,22 @@ class Moves:
                 slots += [page.block * PAGE_SIZE + at for at in range(PAGE_SIZE) if bits >> at & 1]
         self._pool.store.write(data, slots)
 
-    def _allocate(self, sequence: Sequence, pages: list[Page]) -> bool:
-        evictor = self._scheduler.new_evictor()
-        requests = self._scheduler.requests
-        evictor.wanted = lambda: [r.sequence for r in requests if r.sequence.standing.seated]
-        evictor.protect(pages)
-        return all(evictor.allocate(page, sequence) for page in pages)
+    def _allocate(self, sequence: Sequence, pages: list[Page]) -> None:
+        """It can't wait for a later step. So if it must, it takes what those that run can spare."""
+        scheduler = self._scheduler
+
+        def attempt(spares_running: bool) -> bool:
+            evictor = scheduler.new_evictor()
+            evictor.queued = lambda: [request.sequence for request in scheduler.requests]
+            if spares_running:
+                evictor.wanted = lambda: [x for x in evictor.queued() if x.standing.seated]
+            evictor.protect(pages)
+            return all(evictor.allocate(page, sequence) for page in pages)
+
+        if attempt(spares_running=True):
+            return
+        is_dispensable = sequence.priority == ORIGINALS_PRIORITY
+        if is_dispensable or pressure.is_over_quota(sequence):
+            raise pressure.refusal(sequence)
+        if not (attempt(False) or (scheduler.reclaim_for(sequence, []) and attempt(False))):
+            raise pressure.refusal(sequence)

@@ -24,6 +24,8 @@ class Evictor:
         self.wanted: Callable[[], list[Sequence]] = list  # Those that are to run,
         self.queued: Callable[[], list[Sequence]] = list  # and with them those that must wait.
         self.needing_kv: Callable[[], list[Sequence]] = list  # Theirs may move, but must stay.
+        # Those for which the swap space was full too. Others only lacked a block for this step.
+        self.exhausted: set[Owner] = set()
         self._protected: list[list[Page]] = []
         # Keeps pages where they are. It costs nothing until something must be swapped.
         self.protect = self._protected.append
@@ -50,6 +52,7 @@ class Evictor:
             if not (victim := self._next_victim()):
                 return False
             if not self.pool.swap_out(victim) and not self._drop_for(owner):
+                self.exhausted.add(owner)
                 return False
         return True
 

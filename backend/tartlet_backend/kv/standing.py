@@ -7,6 +7,14 @@ LONG_AGO = 1 << 30
 
 @dataclass(slots=True)
 class Standing:
+    """While not all fit on the device, it goes round three states.
+
+    | state | `seated` | `streak` | it ranks by |
+    | waiting | no | that of its last turn | `waited` |
+    | having its turn | yes | less than a turn | `waited`, before all in the other states |
+    | staying on | yes | a turn or more | as if it had waited for one turn |
+    """
+
     seated: bool = False  # It had its place on the device when it last asked for one,
     streak: int = LONG_AGO  # and so many steps have counted toward its turn there.
     waited: int = 0  # Steps since its last turn ended. One that is cut short goes on later.
@@ -23,3 +31,8 @@ class Standing:
         self.streak += seated and counts
         self.waited = 0 if seated and self.streak >= turn else self.waited + 1
         self.seated = seated
+
+    def give_up_seat(self) -> None:
+        self.seated = False
+        self.streak = LONG_AGO
+        self.waited = 0

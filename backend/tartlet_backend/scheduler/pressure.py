@@ -38,19 +38,18 @@ def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence
     pool = sequence.pool
     needed = sum(not _has_memory(page) for page in sequence.pages) + 1
     bound = EXCESS * (sequence.owner.held + needed)
-    largest = max(pool.owners, key=lambda owner: owner.held)
-    goal = max(bound, largest.held - needed)
-    if largest.held <= goal:
-        return []
     spared_pages = pages_of(spared)
-    theirs = [each for each in pool.sequences if each.owner is largest and not each.expendable]
-    taken = []
-    for each in sorted(theirs, key=lambda each: each.priority):
-        if largest.held <= goal:
+    taken: list[Sequence] = []
+    for owner in sorted(pool.owners, key=lambda owner: owner.held, reverse=True):
+        if taken or owner.held <= bound:
             break
-        if any(_has_memory(page) and page not in spared_pages for page in each.pages):
-            each.forfeit(forfeiture(pool))
-            taken.append(each)
+        goal = max(bound, owner.held - needed)
+        theirs = [each for each in pool.sequences if each.owner is owner and not each.expendable]
+        for each in sorted(theirs, key=lambda each: each.priority):
+            own = (page for page in pages_of([each]) if page not in spared_pages)
+            if owner.held > goal and any(map(_has_memory, own)):
+                each.forfeit(forfeiture(pool))
+                taken.append(each)
     return taken
 
 

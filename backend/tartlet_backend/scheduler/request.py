@@ -77,6 +77,7 @@ class Request:
         self.has_begun = False
         self.fully_launched = False
         self.failed_steps = 0  # In a row.
+        self.starved_steps = 0  # Likewise: those in which even the swap space had no room for it.
         self.done = False
         self.failure: tuple[str, str] | None = None  # A kind and a message.
 

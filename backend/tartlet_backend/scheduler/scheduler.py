@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 
 from tartlet_backend.kv.evictor import Evictor
+from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import Extra
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.sequence import Sequence
@@ -189,7 +190,7 @@ class Scheduler:
 
     def shed(self, step: Step) -> None:
         """For when nothing can run. Of the tenant with the most, the least important one fails."""
-        holders = [r for r in step.admitted if any(p.block > 0 for p in r.sequence.pages)]
+        holders = [r for r in step.starved if any(p.block > 0 for p in r.sequence.pages)]
         self.give_up(max(reversed(holders or step.starved), key=lambda r: r.sequence.owner.held))
 
     def give_up(self, request: Request) -> None:
@@ -314,7 +315,7 @@ class Scheduler:
         self._waiting = set()
         for request in admitted.ranked:
             if request in served:
-                request.sequence.standing.skipped = 0
+                request.sequence.standing.skipped = request.starved_steps = 0
             else:
                 request.sequence.standing.skipped += 1
                 self._waiting.add(request.run.tenant)
@@ -325,20 +326,27 @@ class Scheduler:
 
     def _relieve(self, step: Step) -> None:
         """For the requests that got no block. Those that nothing helps wait, and may be shed."""
-        asked: set[Tenant] = set()
+        helped: dict[Owner, bool] = {}
         for request in step.starved:
             if pressure.is_over_quota(request.sequence):
                 self.give_up(request)
                 step.has_changed = True
-            elif request.run.tenant not in asked:
-                asked.add(request.run.tenant)
-                step.has_changed |= self.reclaim_for(request.sequence, step.admitted)
+            elif (owner := request.sequence.owner) in step.evictor.exhausted:
+                if owner not in helped:
+                    helped[owner] = self.reclaim_for(request.sequence, step.admitted)
+                    step.has_changed |= helped[owner]
+                request.starved_steps += not helped[owner]
+                if request.starved_steps >= ATTEMPTS:  # It must not keep out those that could run.
+                    request.starved_steps = 0
+                    request.sequence.standing.give_up_seat()
+                    request.run.tenant.standing.give_up_seat()
 
     def _needing_kv(self) -> list[Sequence]:
         """Those that could not go back to compute a page again."""
         requests = itertools.chain(self.requests, self._moving)
         needing = [request for request in requests if request.then or request.token_is_on_device]
-        return [each for r in needing for each in (r.sequence, r.target) if each is not None]
+        sequences = [each for r in needing for each in (r.sequence, r.target) if each is not None]
+        return sequences + [each.originals for each in sequences if each.originals is not None]
 
     def _rewind(self, request: Request) -> None:
         self._decode_rows.release(request)

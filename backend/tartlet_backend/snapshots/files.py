@@ -119,6 +119,9 @@ class SnapshotFiles:
             for name, x in tensors.items()
         }
         metadata["checksum"] = snapshot.checksum(metadata, entries)
+        # An eighth of the header is left to the list of tensors.
+        if len(json.dumps(metadata, ensure_ascii=False).encode()) > snapshot.MAX_HEADER * 7 // 8:
+            raise TartletError("limit-exceeded", "a snapshot's note and hooks are too long.")
         size = sum(x.nbytes for x in tensors.values()) + len(state.note) + len(state.hooks)
         snapshot.check_space(path, size, order.space)
         with snapshot.replacing(path, order.name) as partial:

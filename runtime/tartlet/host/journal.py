@@ -1,15 +1,18 @@
 """What was done to a sequence since it was a plain history, for a new backend to do again."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tartlet.errors import TartletError
 from tartlet.host.allowance import Allowance
 from tartlet.host.link import Link
+from tartlet_backend.graph.hooks import HookList
 
 # Past any of these, a sequence has no journal any more, and would be lost with its backend.
 JOURNAL_MIB = 64  # For all of a run's.
 MOST_EDITS = 4096  # Hides, keeps and compacts. Each takes a step of its own.
 MOST_CONTEXTS = 4  # All tokens that were appended, in lengths of the model's context.
+MOST_ARRAYS = 256
 ENTRY_BYTES = 512  # Besides its data.
 LISTED_BYTES = 40  # For a number in a list.
 _EDITS = ("hide", "keep", "recompact")
@@ -19,7 +22,13 @@ class Change(NamedTuple):
     command: str  # Of the protocol,
     fields: dict[str, Any]  # and those besides its sequence.
     size: int = 0
-    hooks: object = None  # Their arrays stay in the backend for as long as anything refers to them.
+    # The digests of its hooks' arrays. To hold those would keep them on the guest's quota.
+    arrays: frozenset[str] = frozenset()
+
+
+def changing_hooks(changes: str, lists: Iterable[HookList]) -> Change:
+    arrays = (array.digest for each in lists for hook in each.hooks for array in hook.arrays)
+    return Change("configure", {"hooks": changes}, len(changes), frozenset(arrays))
 
 
 def appending(fields: dict[str, Any]) -> Change:
@@ -30,7 +39,7 @@ def appending(fields: dict[str, Any]) -> Change:
 class Journal:
     """Its last entry. Entries never change, so forks share those from before they parted."""
 
-    __slots__ = ("_portion", "change", "earlier", "edits", "forked_at", "tokens")
+    __slots__ = ("_portion", "arrays", "change", "earlier", "edits", "forked_at", "tokens")
 
     def __init__(self, earlier: "Journal | None", change: Change, allowance: Allowance) -> None:
         self._portion = allowance.take(ENTRY_BYTES + change.size)
@@ -38,6 +47,9 @@ class Journal:
         self.change = change
         self.tokens: int = len(change.fields.get("tokens", ())) + (earlier.tokens if earlier else 0)
         self.edits: int = (change.command in _EDITS) + (earlier.edits if earlier else 0)
+        self.arrays: frozenset[str] = earlier.arrays if earlier else frozenset()
+        if not change.arrays <= self.arrays:
+            self.arrays |= change.arrays
         self.forked_at: int | None = None  # The sequence's length, if it was forked here.
 
 
@@ -50,15 +62,17 @@ def extended(
             journal = Journal(journal, change, allowance)
     except TartletError:
         return None
-    most_tokens = MOST_CONTEXTS * link.info.context_length
-    fits = journal and journal.edits <= MOST_EDITS and journal.tokens <= most_tokens
-    return journal if fits else None
+    if not journal or journal.edits > MOST_EDITS or len(journal.arrays) > MOST_ARRAYS:
+        return None
+    return journal if journal.tokens <= MOST_CONTEXTS * link.info.context_length else None
 
 
 class Replay:
     """Sends a run's journals. What forks have in common is done once, and is shared again."""
 
-    def __init__(self, link: Link, run: int) -> None:
+    def __init__(self, link: Link, run: int, arrays: Iterable[str] = ()) -> None:
+        """`arrays` are the digests of those that the run still has."""
+        self.arrays = frozenset(arrays)
         self._link = link
         self._run = run
         self._at_forks: dict[Journal, int] = {}  # A sequence as it was after that entry.

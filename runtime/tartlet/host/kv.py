@@ -13,7 +13,15 @@ from tartlet.host.capacity import check_fits, check_position
 from tartlet.host.holdings import HeldLayout
 from tartlet.host.hook_state import HookState
 from tartlet.host.hooks import Graph
-from tartlet.host.journal import LISTED_BYTES, Change, Journal, Replay, appending, extended
+from tartlet.host.journal import (
+    LISTED_BYTES,
+    Change,
+    Journal,
+    Replay,
+    appending,
+    changing_hooks,
+    extended,
+)
 from tartlet.host.link import HEAVY_WEIGHT, Link
 from tartlet.host.models import Model
 from tartlet.host.run import Resource, Run
@@ -280,7 +288,8 @@ class Sequence(Resource):
         is_plain = self.layout.recomputable_prefix >= len(self.history)
         options = {"priority": self.run.priority, "prefix_cache": True} | self._options
         replay = self.run.replay or Replay(link, self.run.number_in(link))
-        self.lost = not (is_plain or (self._journal and link.may_replay))
+        has_arrays = self._journal and self._journal.arrays <= replay.arrays
+        self.lost = not (is_plain or (has_arrays and link.may_replay))
         if self.lost:
             self._journal = None
             return
@@ -431,11 +440,10 @@ class Sequence(Resource):
 
     def _as_plain_history(self) -> list[Change]:
         hooks = self.hooks.history
-        listed = hooks.to_json()
         return [
             Change("configure", {"variant": self.variant}),
             Change("append", {"tokens": self.history[:]}, 4 * len(self.history)),
-            Change("configure", {"hooks": listed}, len(listed), hooks),
+            changing_hooks(hooks.to_json(), (change.hooks for change in hooks)),
         ]
 
     def _vary(self, variant: pb.Variant, portion: Portion | None = None) -> None:
@@ -451,7 +459,7 @@ class Sequence(Resource):
     def _change_hooks(self, start: int, hooks: HookList) -> None:
         self.hooks = self.hooks.changed([(start, hooks)], self.run.allowance)
         changes = to_json([(start, hooks)])
-        self._record(Change("configure", {"hooks": changes}, len(changes), hooks))
+        self._record(changing_hooks(changes, [hooks]))
         self._send_hooks(changes)
 
     def _send_hooks(self, changes: str) -> None:

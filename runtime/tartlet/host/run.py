@@ -224,9 +224,10 @@ class Run:
 
     def _rebuild(self, link: Link) -> None:
         self._open(link)
-        for upload in list(self.uploads):
+        uploads = [upload for upload in self.uploads if upload.link is link]
+        for upload in uploads:
             upload.restore(link)
-        self.replay = Replay(link, self._backend_runs[link])
+        self.replay = Replay(link, self._backend_runs[link], (each.digest for each in uploads))
         for resource in (resources := list(self.resources)):
             resource.restore(link)
         self.replay.finish()

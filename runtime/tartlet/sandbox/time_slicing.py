@@ -11,7 +11,8 @@ from typing import Protocol
 
 TICK_SECONDS = 0.001
 ROUND_SECONDS = 0.004  # After this long, what the guests have asked for so far is sent.
-REST_FACTOR = 15  # While a backend needs the cores, guests that hog them get a sixteenth.
+# While a backend needs the cores, guests that hog them get a sixteenth. So much do they weigh, too.
+REST_FACTOR = 15
 LEAST_COST = 0.0001  # Of a slice, in seconds.
 
 
@@ -38,30 +39,31 @@ class Runnable(Protocol):
         """Returns whether it was interrupted, and so wants another slice."""
 
 
-class _Queue:
-    """Self-clocked fair queueing: a guest waits for as long as it last ran, over its weight."""
+class _Tenant:
+    """Its guests take turns by self-clocked fair queueing: each waits for as long as it last ran,
+    over its weight. Those that react have a clock of their own."""
 
     def __init__(self) -> None:
-        self.heap: list[tuple[float, int, Runnable]] = []
-        self._clock = 0.0
+        self.virtual_time = 0.0  # Its CPU time over its weight. Being idle saves nothing up.
+        self._heaps: list[list[tuple[float, int, Runnable]]] = [[] for _ in Pace]
+        self._clocks = {True: 0.0, False: 0.0}  # By whether they react.
         self._order = itertools.count()
 
-    def push(self, guest: Runnable) -> None:
-        due = self._clock + max(guest.last_cost, LEAST_COST) / guest.weights[1]
-        heapq.heappush(self.heap, (due, next(self._order), guest))
-
-    def pop(self) -> Runnable:
-        self._clock, _, guest = heapq.heappop(self.heap)
-        return guest
-
-
-class _Tenant:
-    def __init__(self) -> None:
-        self.queues = [_Queue() for _ in Pace]
-        self.virtual_time = 0.0  # Its CPU time over its weight. Being idle saves nothing up.
-
     def has(self, *paces: Pace) -> bool:
-        return any(self.queues[pace].heap for pace in paces)
+        return any(self._heaps[pace] for pace in paces)
+
+    def push(self, guest: Runnable) -> None:
+        pace = guest.pace
+        weight = guest.weights[1] / (1 + REST_FACTOR * (pace == Pace.HOGGING))
+        due = self._clocks[pace == Pace.REACTING] + max(guest.last_cost, LEAST_COST) / weight
+        heapq.heappush(self._heaps[pace], (due, next(self._order), guest))
+
+    def pop(self, *paces: Pace) -> tuple[Runnable, Pace]:
+        pace = min(filter(self.has, paces), key=lambda pace: self._heaps[pace][0][:2])
+        due, _, guest = heapq.heappop(self._heaps[pace])
+        reacts = pace == Pace.REACTING
+        self._clocks[reacts] = max(self._clocks[reacts], due)
+        return guest, pace
 
 
 class TimeSlicer:
@@ -72,7 +74,7 @@ class TimeSlicer:
 
     def __init__(self, tick: Callable[[], None], end_round: Callable[[bool, bool], bool]) -> None:
         """`tick` advances the epoch. `end_round` learns whether all woken guests have reacted and
-        whether only hogs are left, and says whether those should make way."""
+        whether any hogs wait, and says whether those should make way."""
         self._tick = tick
         self._end_round = end_round
         self._loop = asyncio.get_running_loop()
@@ -101,9 +103,8 @@ class TimeSlicer:
         while self._give_slice(Pace.REACTING) and time.monotonic() < deadline:
             pass
         reacting, computing, hogging = (any(t.has(pace) for t in self._ready) for pace in Pace)
-        only_hogs = hogging and not computing
         # First, since their commands should not wait for those who only compute.
-        make_way = self._end_round(not reacting, only_hogs) and only_hogs
+        make_way = self._end_round(not reacting, hogging) and hogging
         self._scheduled = False
         now = time.monotonic()
         self._hogs_rest = make_way and now < self._rest_until
@@ -119,9 +120,8 @@ class TimeSlicer:
                 self._alarm = self._loop.call_later(self._rest_until - now, self.request_round)
 
     def _compute(self) -> None:
-        started = time.thread_time()
-        if self._give_slice(Pace.COMPUTING, Pace.HOGGING):
-            self._rest_until = time.monotonic() + REST_FACTOR * (time.thread_time() - started)
+        paces = [Pace.COMPUTING] if self._hogs_rest else [Pace.COMPUTING, Pace.HOGGING]
+        self._give_slice(*paces)
         self.request_round()
 
     def _give_slice(self, *paces: Pace) -> bool:
@@ -130,11 +130,14 @@ class TimeSlicer:
             return False
         if not self._ticking.is_set():
             self._ticking.set()
-        guest = next(tenant.queues[pace] for pace in paces if tenant.queues[pace].heap).pop()
+        guest, pace = tenant.pop(*paces)
         if not tenant.has(*Pace):
             del self._ready[tenant]
+        started = time.thread_time()
         if guest.run_slice():
             self._queue(guest)
+        if pace == Pace.HOGGING:
+            self._rest_until = time.monotonic() + REST_FACTOR * (time.thread_time() - started)
         start = max(tenant.virtual_time, self._clock)
         tenant.virtual_time = start + guest.last_cost / guest.weights[0]
         return True
@@ -151,7 +154,7 @@ class TimeSlicer:
     def _queue(self, guest: Runnable) -> None:
         if not (tenant := self._tenants.get(guest.tenant)):
             tenant = self._tenants[guest.tenant] = _Tenant()
-        tenant.queues[guest.pace].push(guest)
+        tenant.push(guest)
         self._ready[tenant] = None
 
     def _keep_time(self) -> None:

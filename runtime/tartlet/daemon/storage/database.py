@@ -17,15 +17,17 @@ class DatabaseFile:
         self.path = path
         self._newest_format = newest_format
         self.is_expected = self.identity()[0] is not None
+        self._had_content = False
 
-    def connect(self) -> sqlite3.Connection:
-        if self.is_expected and not self.path.exists():
+    def connect(self) -> tuple[sqlite3.Connection, Identity]:
+        (before,) = self.identity()
+        if self.is_expected and before is None:
             message = f"{self.path} is gone. Restore it, or restart the daemon to begin anew."
             raise TartletError("internal", message)
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         database = sqlite3.connect(self.path, timeout=30, isolation_level=None)
         self.is_expected = True
-        return database
+        return database, self.identity() if before is None else (before,)
 
     def format_of(self, database: sqlite3.Connection) -> int:
         """0 for a new file. A format after the newest is refused."""
@@ -36,6 +38,10 @@ class DatabaseFile:
                 f"{self.path} has format {found}, and this Tartlet reads up to "
                 f"{self._newest_format}. Upgrade Tartlet, or use another --data-dir.",
             )
+        if self._had_content and not found:
+            message = f"{self.path} is empty. Restore it, or restart the daemon to begin anew."
+            raise TartletError("internal", message)
+        self._had_content = bool(found)
         return found
 
     def identity(self, *suffixes: str) -> Identity:
@@ -57,7 +63,7 @@ class DatabaseFile:
             yield
         except (OSError, sqlite3.Error) as error:
             if type(error) is sqlite3.DatabaseError:  # Its subclasses are for other faults.
-                self.is_expected = False
+                self.is_expected = self._had_content = False
                 message = f"{self.path} is damaged: {error}. Restore it, or move it away."
                 raise TartletError("damaged", message) from None
             message = f"cannot use {self.path}: {error}. Check the disk, or set --data-dir."

@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from filelock import FileLock
@@ -81,9 +81,17 @@ class Store:
         return await self._do(select)
 
     async def check(self) -> None:
-        """Raises if it can't be used. It makes no file."""
-        if self._file.is_expected or self._file.identity()[0]:
-            await self._do(lambda: self._file.format_of(self._database()))
+        """Raises if it can't be used. It makes no file, and keeps none open."""
+
+        def look() -> None:
+            with self._file.explaining():
+                if self._has_moved():
+                    self._disconnect()
+                if not self._connection and (self._file.is_expected or self._file.identity()[0]):
+                    with closing(self._file.connect()[0]) as database:
+                        self._file.format_of(database)
+
+        await asyncio.get_running_loop().run_in_executor(self._thread, look)
 
     async def close(self) -> None:
         if self._idle:
@@ -150,7 +158,7 @@ class Store:
 
     def _database(self) -> sqlite3.Connection:
         if self._connection is None:
-            database = self._file.connect()
+            database, opened = self._file.connect()
             try:
                 # SQLite doesn't wait for its own lock when it changes the journal mode.
                 with FileLock(self._file.path.with_suffix(".lock")):
@@ -159,7 +167,7 @@ class Store:
                 database.close()
                 raise
             self._connection = database
-            self._opened = self._file.identity(*SIDE_FILES)
+            self._opened = opened + self._file.identity(*SIDE_FILES)[1:]
         return self._connection
 
     def _prepare(self, database: sqlite3.Connection) -> None:

@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from tartlet.config import Settings
@@ -137,8 +137,9 @@ class Uploads:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._file.explaining(), closing(self._file.connect()) as database:
-            opened = self._file.identity()
+        with self._file.explaining(), ExitStack() as stack:
+            database, opened = self._file.connect()
+            stack.callback(database.close)
             if self._file.format_of(database) == 0:
                 database.execute(_SCHEMA)
                 database.execute(f"PRAGMA user_version = {FORMAT}")
