@@ -54,7 +54,7 @@ def test_a_small_tenant_gets_short_steps_beside_300_streams_at_the_highest_prior
     tokens_in(driver, 5)
     assert driver.engine.executor.plans[-1].row_count == 256
     rows = rows_until(driver, prompt(driver, 20, driver.open_run(0, "b"), 8))
-    assert len(rows) <= 10 and 36 <= min(rows) <= max(rows) <= 42
+    assert len(rows) <= 10 and 28 <= min(rows) <= max(rows) <= 42
     tokens_in(driver, 6)
     assert tokens_in(driver, 4, greedy) == [4 * 256], "alone again, it has the whole device"
 

@@ -62,7 +62,7 @@ def run(kind, hooks, logits):
     step = runner.begin(plan, lambda: tokens)
     step.before_draw(give(logits), list(range(len(hooks))), give(logits), zeros)
     step.after_draw(tokens, zeros)
-    effects, _ = runner.end(step)()
+    effects, *_ = runner.end(step)()
     return [
         {
             (record := Record.of_key(key)).name: np.frombuffer(data, record.type.dtype).reshape(

@@ -93,7 +93,7 @@ def test_a_large_frame_goes_in_parts_and_a_failed_reader_reconnects(monkeypatch)
             assert seen == list(range(10))
             await (await service.calls.get()).write(pb.Results(echoes=[99]))  # Never asked for.
             await service.calls.get()
-            assert up.link.losses == 1
+            assert up.link._short_lives == 1
             up._task.cancel()
 
     asyncio.run(main())

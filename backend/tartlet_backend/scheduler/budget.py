@@ -30,7 +30,7 @@ class Budget:
     readouts: int = 256  # Each costs a row of logits, as wide as the vocabulary.
     # The tokens of input in a step that others wait on for their next token.
     beside_streams: int = 1 << 30
-    short: int = 40  # The cost, in tokens, down to which a step is cut for a tenant with few.
+    short: int = 32  # The cost, in tokens, down to which a step is cut for a tenant with few.
     hooks: Cost = HOOK_LIMIT
     rates: Rates = Rates()
     input_context: int = 4096  # As STREAM_CONTEXT, for input, whose rows read the KV together.
