@@ -70,7 +70,7 @@ class Soak:
                     if fate == "cancel":
                         await run.cancel()
                     if fate != "disconnect":
-                        self.tokens[tenant] += await self.check(run, kind, prompt, count, tenant)
+                        await self.check(run, kind, prompt, count, tenant)
                 self.counts[fate] += 1
             except tartlet.TartletError as error:
                 self.counts[self.excuse(error, kind, fate, began, tenant)] += 1
@@ -84,17 +84,17 @@ class Soak:
                 streamed.append(token)
         finally:
             check_greedy(self.model, tuple(prompt), tuple(streamed), False)
-        for reply in (replies := await run.result()):
+        for reply in await run.result():
             assert len(reply) == count and streamed in ([], reply), (kind, prompt, reply)
             check_greedy(self.model, tuple(prompt), tuple(reply), kind == "hide")
             self.counts["tokens checked"] += count
-        return count * len(replies)
+            self.tokens[tenant] += count
 
     def report(self):
         for tenant, waits in self.waits.items():
             calm = [s for at, s in waits if not any(-s < at - t < 15 for _, t in self.kills)]
             print(
-                f"{tenant}, with {CLIENTS[tenant]} clients: "
+                f"{tenant}, clients {CLIENTS[tenant]}: "
                 f"{self.tokens[tenant] / self.tokens.total():.0%} of the tokens; its worst wait "
                 f"for a stream's first was {max(calm, default=0):.2f} s, or around a kill "
                 f"{max(seconds for _, seconds in waits):.2f} s"

@@ -17,7 +17,7 @@ from tartlet_backend.plan.readouts import Masks, Readings
 from tartlet_backend.plan.slots import Slots
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
-from tartlet_backend.scheduler import admission, pressure
+from tartlet_backend.scheduler import admission, filling, pressure
 from tartlet_backend.scheduler.admission import Admission
 from tartlet_backend.scheduler.budget import Budget
 from tartlet_backend.scheduler.constraints import CountSlots
@@ -26,10 +26,11 @@ from tartlet_backend.scheduler.decode_rows import DecodeRows
 from tartlet_backend.scheduler.metrics import Metrics
 from tartlet_backend.scheduler.request import Generation, Request
 from tartlet_backend.scheduler.run import Run, Tenant
-from tartlet_backend.scheduler.shares import Division, Shares
+from tartlet_backend.scheduler.shares import Shares
 from tartlet_backend.scheduler.step import HookedToken, Step
 
 ATTEMPTS = 3  # A request fails with its third failed step; after the first, it runs alone.
+STARVED_STEPS = 3  # Then a request gives up its seat, so as not to keep out those that could run.
 
 
 class Scheduler:
@@ -104,7 +105,6 @@ class Scheduler:
             admitted = Admission(queued, queued)
         else:
             admitted = admission.admit(queued, self.pool)
-        step.ranked = admitted.ranked
         step.admitted = admitted.admitted
         step.evictor.wanted = lambda: [request.sequence for request in admitted.admitted]
         step.evictor.queued = lambda: [request.sequence for request in admitted.ranked]
@@ -112,11 +112,11 @@ class Scheduler:
             tenant.grammar_seconds = 0
 
         if just_decoding:
-            self._fill_with_streams(step)
+            filling.fill_with_streams(step)
         else:
             if admitted.seated is not None:
                 solvent = self.debts.solvent(admitted.admitted)
-            self._fill(step, self._shares.divide(solvent, self.budget, step.number))
+            filling.fill(step, self._shares.divide(solvent, self.budget, step.number))
 
         all_are_served = just_decoding and len(step.decoding) == len(queued)
         if not (all_are_served and self._all_were_served):
@@ -181,7 +181,8 @@ class Scheduler:
         for step in steps:
             step.roll_back()
             self._settled = step.number
-        for request in {request: None for step in steps for request in step.admitted}:
+        suspects = (request for step in steps for request in step.tried or step.admitted)
+        for request in dict.fromkeys(suspects):
             if request in self.requests:
                 self._rewind(request)
                 request.failed_steps += 1
@@ -260,48 +261,6 @@ class Scheduler:
             return False
         return len(self.tenants) < 2 or self._shares.all_streams_fit(queued, budget, step.number)
 
-    def _fill_with_streams(self, step: Step) -> None:
-        streams = step.admitted
-        # Masks take time, so those with a grammar are added one by one.
-        masked = [request for request in streams if request.has_grammar]
-        free = [request for request in streams if not request.has_grammar] if masked else streams
-        refused = step.add_newest_tokens(free)
-        if masked or refused:
-            spare = min(self.budget.tokens - len(streams), self.budget.beside_streams)
-            self._add_each(step, [(request, 1) for request in masked + refused], spare, refused)
-
-    def _fill(self, step: Step, division: Division) -> None:
-        plain = []
-        others = []
-        for request, tokens in division.grants:
-            if tokens == 1 and request.is_plain and request.generation and request.launched:
-                plain.append(request)
-            else:
-                others.append((request, tokens))
-        refused = step.add_newest_tokens(plain)
-        others[:0] = [(request, 1) for request in refused]
-        # The limits on hooks and masks may still leave some out. They come first the next time.
-        others.sort(key=lambda grant: -grant[0].sequence.standing.skipped if grant[1] else 1)
-        self._add_each(step, others, division.spare, refused)
-
-    def _add_each(
-        self, step: Step, grants: list[tuple[Request, int]], spare: int, refused: list[Request]
-    ) -> None:
-        """What one doesn't use goes to the next. `refused` need not try the short way again."""
-        tried = set(refused)
-        to_come = sum(tokens > 0 for _, tokens in grants)
-        for request, tokens in grants:
-            to_come -= tokens > 0
-            spare += tokens
-            room = self.budget.readouts - step.readout_count
-            if not spare or not room or request.constraints.out_of_time():
-                continue
-            before = step.token_count
-            under_way = request.generation and request.launched and request not in tried
-            if not under_way or step.add_newest_tokens([request]):
-                step.add(request, spare, max(1, room - to_come))
-            spare -= step.token_count - before
-
     def _note_service(self, step: Step, admitted: Admission) -> None:
         served = dict.fromkeys(step.decoding, 1)
         with_results = set(served)
@@ -336,7 +295,7 @@ class Scheduler:
                     helped[owner] = self.reclaim_for(request.sequence, step.admitted)
                     step.has_changed |= helped[owner]
                 request.starved_steps += not helped[owner]
-                if request.starved_steps >= ATTEMPTS:  # It must not keep out those that could run.
+                if request.starved_steps >= STARVED_STEPS:
                     request.starved_steps = 0
                     request.sequence.standing.give_up_seat()
                     request.run.tenant.standing.give_up_seat()

@@ -63,10 +63,11 @@ class Step:
         self._builder = PlanBuilder()
         self._chosen = Chosen()
         self.hook_budget = HookBudget(budget.hooks)
+        self.budget = budget
         self._rates = budget.rates
 
-        self.ranked: list[Request] = []  # All that could run, the most important first.
-        self.admitted: list[Request] = []  # Those that it may have tried to add.
+        self.admitted: list[Request] = []  # Those that fit on the device together.
+        self.tried: list[Request] = []  # Those that it has tried to add.
         self.scheduled: list[ScheduledRequest] = []  # Those that `add` has taken,
         self.decoding = self._chosen.requests  # and then those that `add_newest_tokens` has.
         self.starved: list[Request] = []  # Those for which no block could be found.
@@ -97,6 +98,7 @@ class Step:
 
     def add(self, request: Request, rows: int, readouts: int) -> None:
         """Adds as much of a request as the limits and the pool allow."""
+        self.tried.append(request)
         sequence = request.sequence
         builder = self._builder
         first_row = builder.row_count
@@ -128,6 +130,7 @@ class Step:
 
         This loop and `Scheduler._receive_decoded` are most of the host's time for a step.
         """
+        self.tried += generations
         chosen = self._chosen
         rows = self._decode_rows.rows
         pool = self.pool
