@@ -1,4 +1,4 @@
-"""16 clients of /v1/completions, beside 16 of an inferlet that does the same."""
+"""16 clients of /v1/completions beside an inferlet's, and of the other APIs beside chat's."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,16 @@ from functools import partial
 
 import httpx
 
-from harness import INFERLETS, alternate, daemon, parse_options, prompts, report, seconds
+from harness import (
+    INFERLETS,
+    alternate,
+    daemon,
+    median_ratio,
+    parse_options,
+    prompts,
+    report,
+    seconds,
+)
 
 STREAMS = 16
 PROMPT = 64
@@ -34,6 +43,20 @@ def route(http: httpx.Client, model: str, stream: bool, prompt: list[int]) -> in
     return post(http, "/v1/completions", body)[-1]["usage"]["completion_tokens"]
 
 
+def converse(http: httpx.Client, model: str, stream: bool, path: str, prompt: list[int]) -> int:
+    """Responses are stored, as they are by default."""
+    messages = [{"role": "user", "content": " ".join(map(str, prompt[:8]))}]
+    body = {"model": model, "temperature": 0, "ignore_eos": True, "stream": stream}
+    if path == "/v1/responses":
+        last = post(http, path, body | {"input": messages, "max_output_tokens": OUTPUT})[-1]
+        return last.get("response", last)["usage"]["output_tokens"]
+    body |= {"messages": messages, "max_tokens": OUTPUT}
+    if path == "/v1/messages":
+        return post(http, path, body)[-2 if stream else -1]["usage"]["output_tokens"]
+    body["stream_options"] = {"include_usage": True}
+    return post(http, path, body)[-1]["usage"]["completion_tokens"]
+
+
 def rate(request) -> float:
     batch, counts = prompts(STREAMS, PROMPT), []
     with ThreadPoolExecutor(STREAMS) as pool:
@@ -41,6 +64,10 @@ def rate(request) -> float:
     if set(counts) != {OUTPUT}:
         raise SystemExit(f"a stream was cut short: {counts}")
     return sum(counts) / took
+
+
+def row(what: str, ours: float, peer: float, ratio: float) -> dict:
+    return {"what": what, "route": ours, "peer": peer, "ratio": ratio}
 
 
 def main() -> None:
@@ -58,7 +85,15 @@ def main() -> None:
             rates = alternate(contenders, options.repeats)
             what = f"tokens/s, {STREAMS} {'streams' if stream else 'whole answers'}"
             ratio = rates["/v1/completions"] / rates["inferlet"]
-            rows.append({"what": what} | rates | {"ratio": ratio})
+            ours, peer = rates.values()
+            rows.append(row(f"{what}: /v1/completions, an inferlet", ours, peer, ratio))
+            through = partial(converse, http, options.model, stream)
+            chat = partial(rate, partial(through, "/v1/chat/completions"))
+            for path in ("/v1/responses", "/v1/messages"):
+                pair, ratio = median_ratio(
+                    partial(rate, partial(through, path)), chat, options.repeats
+                )
+                rows.append(row(f"{what}: {path}, chat", *pair, ratio))
     report(rows, options.json)
 
 

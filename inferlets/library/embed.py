@@ -13,8 +13,8 @@ from tartlet_sdk import Context, InvalidArgument
 CHUNK = 64  # Tokens whose states are in the guest's memory at once, for each text.
 
 
-async def embed(text: str | list[int]) -> list[float]:
-    with Context() as context:
+async def embed(text: str | list[int], adapter: str | None) -> list[float]:
+    with Context(adapter=adapter) as context:
         tokens = context.encode(text) if isinstance(text, str) else text
         total = [0.0] * context.model.hidden_size
         for start in range(0, len(tokens), CHUNK):
@@ -29,11 +29,12 @@ async def embed(text: str | list[int]) -> list[float]:
 async def main(
     prompts: Annotated[list[str] | None, "the texts to embed"] = None,
     tokens: Annotated[list[list[int]] | None, "further texts, as lists of token ids"] = None,
+    adapter: str | None = None,
 ) -> list[list[float]]:
     texts: list[str | list[int]] = [*(prompts or ()), *(tokens or ())]
     if not texts or not all(texts):
         raise InvalidArgument("give prompts, and no empty text, which has no embedding.")
     vectors: list[list[float]] = []
     for start in range(0, len(texts), 16):
-        vectors += await asyncio.gather(*map(embed, texts[start : start + 16]))
+        vectors += await asyncio.gather(*(embed(t, adapter) for t in texts[start : start + 16]))
     return vectors

@@ -20,8 +20,9 @@ async def main(
     top: int | None = None,
     echo: bool = False,
     stream: bool = False,
+    adapter: str | None = None,
 ) -> int:
-    contexts = [Context().append(prompt) for prompt in prompts]
+    contexts = [Context(adapter=adapter).append(prompt) for prompt in prompts]
     tokenizer = contexts[0].model.tokenizer
     options |= {"top": top or 0, "grammar": None if schema is None else Grammar.json(schema)}
 
@@ -49,7 +50,7 @@ async def main(
         tokens, first = context.tokens, number * len(samplers)
         if scored := echo and top is not None and bool(tokens):
             context.close()
-            context = Context().append(tokens[:1])
+            context = Context(adapter=adapter).append(tokens[:1])
             echoed = piece("", await context.read(tokens[1:], top=top or 0))
             echoed["logprobs"].insert(0, row(tokens[0], None, []))
         if echo:

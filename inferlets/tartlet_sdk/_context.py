@@ -247,7 +247,7 @@ class Context:
         """
         with self._in_turn():
             options = max_tokens, sampler, stop, ignore_eos, top, entropy, grammar
-            return await Stream(self._sequence, *options, batched=True)._collect()
+            return await Stream(self._sequence, *options, self._tools, batched=True)._collect()
 
     def stream(
         self,
@@ -263,7 +263,7 @@ class Context:
         """Like `generate`, a `Step` at a time. It starts at once."""
         with self._in_turn():
             options = max_tokens, sampler, stop, ignore_eos, top, entropy, grammar
-            return Stream(self._sequence, *options, batched=False)
+            return Stream(self._sequence, *options, self._tools, batched=False)
 
     async def next(self, top: int = 10) -> list[tuple[int, float]]:
         """The likeliest next tokens as (token, logprob), likeliest first."""
@@ -390,6 +390,10 @@ class Context:
     @property
     def _made_with(self) -> dict[str, Any]:
         return self._sequence._made_with | {"template": self._template}
+
+    @property
+    def _tools(self) -> Any:
+        return self._template.get("tools")
 
     def _whole(self) -> list[int]:
         """The tokens as the conversation counts them."""

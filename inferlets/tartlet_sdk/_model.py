@@ -71,6 +71,21 @@ class Model(_wit.Immutable):
         """The chat template's text. `add_generation_prompt=True` opens the assistant's turn."""
         return str(_wit.call(self._handle.render, *_conversation(messages, variables)))
 
+    def render_tokens(
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        previous: Iterable[int] = (),
+        /,
+        **variables: Any,
+    ) -> list[int]:
+        """Like `render`, as a context would hold it. Users' text never becomes a special token.
+
+        It begins with the tokens of `previous`, as far as those spell the same text.
+        """
+        old = _check.tokens(previous, self.vocab_size)
+        keep, new = self._render_tokens(messages, variables, old)
+        return old[:keep] + list(new)
+
     def tool_grammar(
         self,
         tools: Iterable[Mapping[str, Any]],
@@ -88,9 +103,9 @@ class Model(_wit.Immutable):
         options = bool(required), bool(parallel), other
         return Grammar.lark(_wit.call(self._handle.tool_grammar, listed, *options))
 
-    def _split_reply(self, before: list[int], text: str) -> dict[str, Any]:
-        text = _check.text(text, "the reply's text")
-        return dict(json.loads(_wit.call(self._handle.split_reply, before, text)))
+    def _split_reply(self, before: list[int], tools: Any, text: str) -> dict[str, Any]:
+        given = _check.text(text, "the reply's text"), _check.json_text(tools, "tools")
+        return dict(json.loads(_wit.call(self._handle.split_reply_with_tools, before, *given)))
 
     def _render_tokens(
         self, messages: Iterable[Mapping[str, Any]], variables: dict[str, Any], previous: list[int]

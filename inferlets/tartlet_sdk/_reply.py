@@ -49,7 +49,7 @@ class Reply:
 
     @property
     def reasoning(self) -> str:
-        """What the text has between <think> and </think>."""
+        """What the text has between <think> and </think>, or the model's own marks."""
         return str(self._parts["reasoning"])
 
     @property

@@ -30,6 +30,7 @@ class Stream:
         top: int,
         entropy: bool,
         grammar: Grammar | None,
+        tools: Any,
         batched: bool,
     ) -> None:
         self._handle: Any = None
@@ -50,6 +51,7 @@ class Stream:
 
         self._handle = handle
         self._sequence = sequence
+        self._tools = tools
         self._top = top
         self._entropy = entropy
         sequence._work = weakref.ref(self)
@@ -79,7 +81,7 @@ class Stream:
             stopped_by,
             self._cached_tokens,
             columns,
-            partial(self._sequence.model._split_reply, self._before),
+            partial(self._sequence.model._split_reply, self._before, self._tools),
         )
 
     def __aiter__(self) -> Self:

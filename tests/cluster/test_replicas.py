@@ -157,6 +157,15 @@ async def converse(load: bool):
     return (await context.user("go on").generate(8)).tokens
 
 
+def test_a_response_is_followed_where_its_kv_is(api, llama):
+    request = {"model": llama.name, "max_output_tokens": 1}
+    for number in range(8):
+        first = api.responses.create(**request, input=str(number) * 80)
+        second = api.responses.create(**request, input="so", previous_response_id=first.id)
+        assert second.usage.input_tokens_details.cached_tokens >= 80
+        assert api.responses.retrieve(first.id) == first
+
+
 def test_topics_the_store_and_snapshots_are_the_same_at_every_replica(each, client):
     here, there = each
     listeners = [guests.launch(listen) for guests in each]
@@ -266,6 +275,7 @@ def test_keys_hold_for_the_whole_cluster(cluster, daemon):
     keys = [cli("keys", "create", name, "--data-dir", data).stdout.strip() for name in "ab"]
     with tartlet.Client(url, keys[0]) as ours, tartlet.Client(url, keys[1]) as theirs:
         run = ours.launch("chat")
+        assert httpx.get(f"{url}/v1/models", headers={"x-api-key": keys[1]}).is_success
         with pytest.raises(TartletError, match="no run"):
             theirs.attach(run.id)
         with pytest.raises(TartletError, match="needs an API key"):

@@ -17,6 +17,7 @@ APT = {
     "model.render": [CHAT, "{}"],
     "model.render-tokens": [CHAT, "{}"],
     "model.tool-grammar": [TOOLS, "{}"],
+    "model.split-reply-with-tools": ["a", TOOLS],
     "grammar.json": ['{"type": "array"}'],
     "grammar.regex": ["[a-z ]*"],
     "grammar.lark": ["start: /.+/"],

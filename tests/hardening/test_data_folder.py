@@ -13,7 +13,7 @@ import tartlet
 from stack import TESTS, Guests
 from tartlet import TartletError
 from tartlet.config import Settings
-from tartlet.daemon.storage import store as store_module
+from tartlet.daemon.storage import shared_database
 from tartlet.daemon.storage.store import Store
 from tartlet_backend.loading import loader
 from tartlet_backend.protocol import snapshot
@@ -34,7 +34,7 @@ def test_a_write_that_the_store_acknowledges_is_in_the_file_of_its_name(
     tmp_path, fate, monkeypatch
 ):
     folder, backup = tmp_path / "data", tmp_path / "backup"
-    monkeypatch.setattr(store_module, "IDLE_SECONDS", 0 if fate == "overwritten" else 600)
+    monkeypatch.setattr(shared_database, "IDLE_SECONDS", 0 if fate == "overwritten" else 600)
 
     async def work():
         old, ours = (Store(Settings(data_dir=str(each))) for each in (backup, folder))
@@ -53,7 +53,7 @@ def test_a_write_that_the_store_acknowledges_is_in_the_file_of_its_name(
                 await ours.check()  # As /health does.
                 await asyncio.sleep(0.01)
             shutil.copy(backup / "store.sqlite", folder / "store.sqlite")
-            monkeypatch.setattr(store_module, "IDLE_SECONDS", 600)
+            monkeypatch.setattr(shared_database, "IDLE_SECONDS", 600)
         await ours.set("a", "after", "1")
         assert keys_on_disk(folder) == {"before" if fate == "log deleted" else "restored", "after"}
         await ours.close()

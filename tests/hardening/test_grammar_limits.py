@@ -10,7 +10,8 @@ import tiny
 from devices import start
 from tartlet import TartletError
 from tartlet.text import checker, grammar
-from tartlet.text.tools import tool_grammar
+from tartlet.text.calls.grammar import tool_grammar
+from tartlet.text.template import ChatTemplate
 from tartlet_backend.grammar import masks
 from tartlet_backend.grammar.masks import Grammars, GrammarState
 from tartlet_backend.loading.folder import ModelFolder
@@ -58,9 +59,8 @@ def test_the_forced_spelling_of_a_special_token_stays_text():
 
 def test_a_tag_in_free_text_still_opens_a_call():
     added = {t.content: n for n, t in TOKENIZER.get_added_tokens_decoder().items()}
-    source = grammar.from_lark(
-        tool_grammar(TOOLS, False, True, None, tiny.CALLING["hermes"], added)
-    )
+    habits = ChatTemplate("m", {"default": tiny.CALLING["hermes"]}, {}).habits(TOOLS)
+    source = grammar.from_lark(tool_grammar(TOOLS, False, True, None, habits, added))
     assert accepts(source, "<think>so</think>sunny") and not accepts(source, "so<tool_call>sunny")
 
 

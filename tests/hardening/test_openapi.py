@@ -49,6 +49,29 @@ SAMPLING = USUAL | {
 }
 FORMAT = {"name": "a", "schema": {"properties": {"a": {"enum": ["b"], "pattern": "b"}}}}
 HELLO = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
+RESPONSE = {
+    "model": "tiny",
+    "max_output_tokens": 2,
+    "input": [
+        *HELLO,
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "b"},
+    ],
+    "tools": [{"type": "function", "name": "f", "parameters": {}}],
+}
+MESSAGE = USUAL | {
+    "messages": [
+        *HELLO,
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "b"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+    "context_management": {"edits": [{"keep": "all"}]},
+}
 VALID = [
     ("/v1/runs", {"inferlet": "completion", "args": {"prompt": "a", "max_tokens": 2}} | more)
     for more in ({"model": "tiny", "priority": 3, "timeout": 60}, {"stream": True, "trace": True})
@@ -57,6 +80,15 @@ VALID = [
     ("/v1/completions", USUAL | {"prompt": [[5, 6]], "stop": ["b"], "echo": True, "stream": True}),
     ("/v1/embeddings", {"model": "tiny", "input": [5, 6], "encoding_format": "base64"}),
     ("/v1/embeddings", {"model": "tiny", "input": ["a"], "dimensions": 64}),
+    ("/v1/responses", RESPONSE | {"text": {"format": FORMAT | {"type": "json_schema"}}}),
+    (
+        "/v1/responses",
+        RESPONSE | {"stream": True, "tool_choice": {"type": "function", "name": "f"}},
+    ),
+    ("/v1/messages", MESSAGE | {"thinking": {"type": "enabled", "budget_tokens": 1}}),
+    ("/v1/messages", MESSAGE | {"stream": True, "tool_choice": {"type": "any"}}),
+    ("/tokenize", {"messages": HELLO, "tools": TOOLS[:1], "return_token_strs": True}),
+    ("/detokenize", {"model": "tiny", "tokens": [5, 6]}),
     *(
         ("/v1/chat/completions", USUAL | {"messages": HELLO} | more)
         for more in (
@@ -175,7 +207,9 @@ def test_a_valid_request_with_one_odd_value_is_answered_or_refused(target, numbe
         odd = chance.choice(ODD)
         if isinstance(holder, dict) and isinstance(odd, str) and chance.random() < 0.3:
             holder[odd] = holder.pop(key)
-        elif key == "max_tokens" and not (isinstance(odd, int) and odd != 320):
+        elif key in ("max_tokens", "max_output_tokens") and not (
+            isinstance(odd, int) and odd != 320
+        ):
             continue  # It would only take long.
         else:
             holder[key] = odd

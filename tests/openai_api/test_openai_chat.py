@@ -1,46 +1,14 @@
 """/v1/chat/completions, through the openai package."""
 
 import json
-from typing import Literal
 
 import jsonschema
 import openai
-import pydantic
 import pytest
-import safetensors.torch
 
 import reference
-import tartlet
-import tiny
-from stack import assert_nothing_in_use
+from agents_kit import END_THINK, HELLO, THINK, Verdict
 from toolbox import SCHEMAS, TOOLS, conversation
-
-HELLO = [{"role": "user", "content": "hello"}]
-THINK, END_THINK = 312, 313
-
-
-class Verdict(pydantic.BaseModel):
-    mood: Literal["good", "bad"]
-    sure: bool
-
-
-@pytest.fixture(scope="module")
-def caller(tmp_path_factory):
-    """Has tokens for tags, and answers `hello` with <think>."""
-    path = tiny.make_model(tmp_path_factory.mktemp("caller"), "qwen3", tiny.calling_tokenizer)
-    (first,) = reference.greedy(path, reference.chat_tokens(path, HELLO), 1)
-    reference.model.cache_clear()
-    weights = safetensors.torch.load((path / "model.safetensors").read_bytes())
-    weights["lm_head.weight"][[first, THINK]] = weights["lm_head.weight"][[THINK, first]]
-    safetensors.torch.save_file(weights, path / "model.safetensors", {"format": "pt"})
-    return path
-
-
-@pytest.fixture(scope="module")
-def calling(caller, connect):
-    with tartlet.local(caller, dtype="float32") as ours, connect(ours) as api:
-        yield api
-        assert_nothing_in_use(ours)
 
 
 def both_ways(api, **request):
@@ -194,3 +162,148 @@ def test_tools_calls_and_results_are_rendered_as_by_transformers(calling, caller
     expected = float(reference.logprobs(caller, prompt)[-1, :316].max())
     assert answer.usage.prompt_tokens == len(prompt)
     assert answer.choices[0].logprobs.content[0].logprob == pytest.approx(expected, abs=1e-3)
+
+
+def ask(calling, caller, **request):
+    ours = {key: request.pop(key) for key in list(request) if key in OUR_FIELDS}
+    usual = {"model": caller.name, "messages": HELLO, "seed": 1, "logit_bias": {THINK: -50}}
+    return both_ways(calling, **usual | request, extra_body=ours)
+
+
+OUR_FIELDS = {
+    "stop_token_ids",
+    "ignore_eos",
+    "min_tokens",
+    "continue_final_message",
+    "thinking_token_budget",
+    "chat_template_kwargs",
+}
+STRICT_VERDICT = Verdict.model_json_schema() | {"additionalProperties": False}
+STRICT_ADD = TOOLS[1] | {"function": TOOLS[1]["function"] | {"strict": True}}
+
+
+def undoers(caller):
+    comma, quote = (reference.tokenizer(caller).encode(text)[0] for text in ',"')
+    return [
+        {"stop_token_ids": [comma, quote]},
+        {"stop": [",", '": ', "}"]},
+        {"ignore_eos": True},
+        {"min_tokens": 150},
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+def test_no_option_undoes_a_schema(calling, caller):
+    form = {"type": "json_schema", "json_schema": {"name": "v", "schema": STRICT_VERDICT}}
+    for option in undoers(caller):
+        request = {"response_format": form, "max_tokens": 400, "logit_bias": {END_THINK: 5}}
+        (choice,) = ask(calling, caller, **request | option).choices
+        assert Verdict.model_validate_json(choice.message.content), option
+        assert choice.finish_reason == "stop"
+        text = calling.completions.create(
+            model=caller.name, prompt="a", extra_body=request | option
+        ).choices[0]
+        assert Verdict.model_validate_json(text.text), option
+
+
+@pytest.mark.parametrize("tool_choice", ["required", "auto"])
+def test_no_option_undoes_a_strict_call(calling, caller, tool_choice):
+    request = {"tools": [STRICT_ADD], "tool_choice": tool_choice, "parallel_tool_calls": False}
+    request |= {"max_tokens": 400, "logit_bias": {310: 50, END_THINK: 5}}
+    for option in undoers(caller):
+        (choice,) = ask(calling, caller, **request | option).choices
+        (call,) = choice.message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), SCHEMAS["add"])
+        assert choice.finish_reason == "tool_calls", option
+
+
+def test_a_stop_still_ends_the_text_beside_a_strict_tool(calling, caller):
+    request = {"tools": [STRICT_ADD], "max_tokens": 40, "logit_bias": {310: -50, END_THINK: 5}}
+    text = ask(calling, caller, **request).choices[0].message.content
+    stop = next(c for c in text[3:] if c.isascii() and c.isalpha() and c not in text[:3])
+    (choice,) = ask(calling, caller, **request, stop=stop).choices
+    assert (choice.message.content, choice.finish_reason) == (text.partition(stop)[0], "stop")
+
+
+def test_a_call_is_streamed_while_it_is_written(calling, caller):
+    named = {"type": "function", "function": {"name": "weather"}}
+    chunks = calling.chat.completions.create(
+        model=caller.name, messages=HELLO, tools=TOOLS, tool_choice=named, seed=1, stream=True
+    )
+    first, *rest = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
+    assert first.function.name == "weather" and first.id and not any(call.id for call in rest)
+    text = "".join(call.function.arguments for call in [first, *rest])
+    assert len(rest) > 5
+    jsonschema.validate(json.loads(text), SCHEMAS["weather"])
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_are_called_while_all_are_shown(calling, caller, mode):
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "now"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    request = {"tools": TOOLS, "parallel_tool_calls": False, "logit_bias": {310: 50, END_THINK: 5}}
+    answer = ask(calling, caller, **request, tool_choice=choice, n=4)
+    assert [c.message.tool_calls[0].function.name for c in answer.choices] == ["now"] * 4
+    assert answer.usage.prompt_tokens == len(reference.chat_tokens(caller, HELLO, tools=TOOLS))
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_under_strict(calling, caller):
+    schema = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3, "uniqueItems": True}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    answer = ask(calling, caller, response_format=form, logit_bias={END_THINK: 5})
+    assert isinstance(json.loads(answer.choices[0].message.content), list)
+    form["json_schema"]["strict"] = True
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        ask(calling, caller, response_format=form)
+
+
+def test_a_broken_call_and_a_refusal_in_the_history_are_rendered_as_text(calling, caller):
+    messages = conversation([("weather", '{"city": "Os')], str)
+    messages += [{"role": "assistant", "content": [{"type": "refusal", "refusal": "I won't."}]}]
+    messages += HELLO
+    tokens = calling.post("../tokenize", cast_to=object, body={"messages": messages})["tokens"]
+    text = reference.tokenizer(caller).decode(tokens)
+    assert '"arguments": {"city": "Os}' in text and "I won't." in text
+    assert ask(calling, caller, messages=messages, max_tokens=1).usage.prompt_tokens == len(tokens)
+
+
+def test_top_p_0_gives_the_likeliest_token(api, llama):
+    answer = api.chat.completions.create(model=llama.name, messages=HELLO, top_p=0, max_tokens=8)
+    tokens = reference.greedy(llama, reference.chat_tokens(llama, HELLO), 8)
+    assert answer.choices[0].message.content == reference.tokenizer(llama).decode(tokens)
+
+
+def test_a_final_message_is_continued_as_in_transformers(api, llama):
+    messages = [*HELLO, {"role": "assistant", "content": "the dog "}]
+    variables = {"continue_final_message": True, "add_generation_prompt": False}
+    answer = api.chat.completions.create(
+        model=llama.name, messages=messages, temperature=0, max_tokens=6, extra_body=variables
+    )
+    prompt = reference.chat_tokens(llama, messages, **variables)
+    expected = reference.tokenizer(llama).decode(reference.greedy(llama, prompt, 6))
+    assert (answer.choices[0].message.content, answer.usage.prompt_tokens) == (
+        expected,
+        len(prompt),
+    )
+
+
+@pytest.mark.parametrize(("effort", "thinks"), [("none", False), ("high", True)])
+def test_reasoning_effort_reaches_the_template(api, thinker, effort, thinks):
+    answer = api.chat.completions.create(
+        model=thinker.name, messages=HELLO, max_tokens=1, reasoning_effort=effort, verbosity="low"
+    )
+    expected = reference.chat_tokens(thinker, HELLO, enable_thinking=thinks)
+    assert answer.usage.prompt_tokens == len(expected)
+
+
+@pytest.mark.parametrize("budget", [0, 3])
+def test_reasoning_ends_at_its_budget(calling, caller, budget):
+    request = {"temperature": 0, "max_tokens": 8, "logit_bias": {}}
+    message = ask(calling, caller, **request, thinking_token_budget=budget).choices[0].message
+    tokenizer, prompt = reference.tokenizer(caller), reference.chat_tokens(caller, HELLO)
+    thought = reference.greedy(caller, [*prompt, THINK], 3)[:budget]
+    before = [*prompt, THINK, *thought, *tokenizer.encode("</think>\n\n")]
+    assert getattr(message, "reasoning_content", "") == tokenizer.decode(thought).strip()
+    assert (
+        message.content == tokenizer.decode(reference.greedy(caller, before, 8 - budget)).lstrip()
+    )

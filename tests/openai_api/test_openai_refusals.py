@@ -30,7 +30,7 @@ async def main(messages: list, text: str = ""):
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"max_tokens": "9"}, "max_tokens", "integer"),
         ({"temprature": 1}, "temprature", "Did you mean temperature"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "chat_template_kwargs"),
+        ({"reasoning_effort": "some"}, "reasoning_effort", "'minimal'"),
         ({"modalities": ["audio"]}, "modalities", "'text'"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "bot", "content": "a"}]}, "messages", "role must be"),

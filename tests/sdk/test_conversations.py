@@ -24,7 +24,7 @@ def test_refused_messages_change_nothing(guest):
     async def main():
         context = Context().user("hello")
         before = context.tokens, context.messages
-        call = {"function": {"name": "f", "arguments": "[1"}}
+        call = {"function": {"name": "f", "arguments": [1]}}
         for messages, cause in [
             (None, "a prompt, or messages"),
             ("hello", "each message"),
@@ -87,3 +87,28 @@ def test_the_bytes_of_some_tokens(guest, thinker):
         return tokenizer.vocabulary(ids) == [whole[n] for n in ids] and not tokenizer.vocabulary([])
 
     assert guest.on(thinker)(main)
+
+
+def test_a_call_in_xml_is_typed_by_the_tools_of_the_context(guest):
+    async def main(tools: list, text: str):
+        context = Context(template={"tools": tools}).user("hello")
+        reply = await context.generate(grammar=Grammar.choice([text]))
+        return [call.arguments for call in reply.tool_calls]
+
+    call = "<tool_call><function={}><parameter={}>7</parameter></function></tool_call>"
+    text = call.format("weather", "city") + call.format("add", "a")
+    assert guest(main, tools=TOOLS[:2], text=text) == [{"city": "7"}, {"a": 7}]
+
+
+def test_a_rendering_in_tokens_keeps_those_that_spell_the_same(guest, llama):
+    async def main(messages: list):
+        model = Model.open()
+        usual = model.render_tokens(messages)
+        spelled = [usual[0], *(model.tokenizer.tokenize(c)[0] for c in "user\nhel")]
+        kept = model.render_tokens(messages, spelled)
+        assert kept[:9] == spelled != usual[:9]
+        return usual, model.tokenizer.detokenize(kept) == model.render(messages)
+
+    messages = [{"role": "user", "content": "hel"}]
+    expected = reference.chat_tokens(llama, messages, add_generation_prompt=False)
+    assert guest(main, messages=messages) == [expected, True]

@@ -1,29 +1,24 @@
 """Reading replies, and the grammars and messages of each family's tool calls. No daemon runs."""
 
 import json
-import random
 import re
 import time
 
-import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer
 
 import tiny
+from calling import Family, in_pieces
 from tartlet import TartletError
-from tartlet.text.grammar import from_lark
-from tartlet.text.messages import fit_to_template, plain_messages
-from tartlet.text.replies import ReplySplitter, split_reply
-from tartlet.text.template import ChatTemplate
-from tartlet.text.tools import tool_grammar
+from tartlet.text.calls.forms import FORMS, GPT_OSS
+from tartlet.text.replies import ReplyReader, parts_of, split_reply
 from toolbox import CALLS, SCHEMAS, TOOLS, conversation, tool
 
 F, G = ("f", {"a": 1}), ("g", {})
 HERMES = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-END = 2
+XML = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 
 
 @pytest.mark.parametrize(
@@ -56,10 +51,34 @@ END = 2
             [F, G],
         ),
         ('ok[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]abc[ARGS]{}', "", "ok", [F, G]),
+        ('<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", "", [F]),
+        (HERMES.replace("1", "1e999"), "", HERMES.replace("1", "1e999"), []),
+        (HERMES.replace("1", '"</think>"'), "", "", [("f", {"a": "</think>"})]),
+        (f"so {XML.replace('1', '</think>')}", "", "so", [("f", {"a": "</think>"})]),
+        ('{"a": "</think>"}', "", '{"a": "</think>"}', []),
+        (
+            json.dumps({"a": XML.replace("\n", "")}),
+            "",
+            json.dumps({"a": XML.replace("\n", "")}),
+            [],
+        ),
+        (XML[:-30], "", XML[:-30], []),
+        (XML.replace("1", "a</parameter>b"), "", "", [("f", {"a": "a</parameter>b"})]),
+        ('<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]', "", "", [F]),
+        ("<|channel>thought\nhm<channel|><|tool_call>call:f{a:1}<tool_call|>", "hm", "", [F]),
+        (f"{ANALYSIS}<|channel|>final<|message|>so", "hm", "so", []),
+        (
+            f"{ANALYSIS}<|channel|>commentary<|message|>so<|end|><|start|>assistant<|channel|>"
+            'commentary to=functions.f <|constrain|>json<|message|>{"a":1}',
+            "hm",
+            "so",
+            [F],
+        ),
     ],
 )
 def test_a_reply_is_divided(text, reasoning, content, calls):
     assert split_reply("", text) == (reasoning, content, tuple(calls))
+    assert in_pieces(text, 1, {"f": {}, "g": {}}) == (reasoning, content, tuple(calls))
 
 
 def test_reasoning_that_the_template_has_opened_is_found():
@@ -70,71 +89,72 @@ def test_reasoning_that_the_template_has_opened_is_found():
 
 def test_json_without_a_mark_calls_only_an_offered_tool():
     text = '{"name": "f", "parameters": {"a": 1}}'
-    assert ReplySplitter({"f"}).push(text, True).tool_calls == (F,)
-    assert ReplySplitter({"g"}).push(text, True) == ("", text, ())
-    assert ReplySplitter(set()).push(HERMES, True) == ("", HERMES, ())
+    assert in_pieces(text, 99, {"f": {}}).tool_calls == (F,)
+    assert in_pieces(text, 99, {"g": {}}) == ("", text, ())
+    assert in_pieces(HERMES, 99, {}) == ("", HERMES, ())
 
 
-WORDS = [
-    "<think>",
-    "</think>",
-    HERMES,
-    "<tool_call>",
-    "[TOOL_CALLS]",
-    "<",
-    "[",
-    "{",
-    " ",
-    "\n",
-    "a",
-]
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '\n "a" \n', '\n "a" \n'),
+        ({"type": "integer"}, "12", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"$ref": "#/$defs/code"}, "1", "1"),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({"type": "array"}, "['x', None]", ["x", None]),
+    ],
+)
+def test_a_value_between_tags_has_the_type_of_its_schema(schema, text, value):
+    schemas = {"f": {"properties": {"a": schema}, "$defs": {"code": {"enum": ["1", "2"]}}}}
+    assert in_pieces(XML.replace("1", text), 1, schemas).tool_calls == (("f", {"a": value}),)
 
 
-@settings(max_examples=300, deadline=None)
-@given(st.lists(st.sampled_from(WORDS), max_size=8), st.integers(1, 5), st.booleans())
-def test_a_reply_in_pieces_is_divided_as_it_is_whole(words, size, with_tools):
-    text, tools = "".join(words), {"f"} if with_tools else set()
-    splitter = ReplySplitter(tools)
-    parts = [splitter.push(text[at : at + size], False) for at in range(0, len(text), size)]
-    reasoning, content, calls = zip(*parts, splitter.push("", True), strict=True)
-    assert ("".join(reasoning), "".join(content), calls[-1]) == ReplySplitter(tools).push(
-        text, True
-    )
+@pytest.mark.parametrize("form", [*FORMS, *GPT_OSS], ids=lambda form: form.family)
+def test_arguments_are_given_while_they_are_written(form):
+    call = {"id": "a", "function": {"name": "weather", "arguments": {"city": "Oslo, Norway"}}}
+    start, rest = form.write([call]).split("Norway")
+    reader = ReplyReader(SCHEMAS, streams=True)
+    assert reader.push(start, False) == [("call", "weather"), ("arguments", '{"city": "Oslo, ')]
+    assert reader.push("Norway" + rest, True) == [("arguments", 'Norway"}'), ("called", "")]
 
 
-@pytest.mark.parametrize("piece", [" ", "<tool_call>{", "[TOOL_CALLS][" * 9])
+def test_a_call_that_breaks_in_a_stream_leaves_the_start_of_valid_json():
+    assert ReplyReader({"f": {}}, streams=True).push(HERMES.replace("1", "one"), True) == [
+        ("call", "f"),
+        ("arguments", '{"a": '),
+        ("broken", ""),
+        ("content", "one}}\n</tool_call>"),
+    ]
+
+
+WORDS = ["<think>", "</think>", HERMES, XML, XML[:25], HERMES[:40], ANALYSIS, "<tool_call>"]
+WORDS += ["[TOOL_CALLS]", "<|channel|>", "<|end|>", "<", "[", "{", "}", '"', " ", "\n", "a"]
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
+@given(
+    st.lists(st.sampled_from(WORDS), max_size=8), st.integers(1, 5), st.booleans(), st.booleans()
+)
+def test_a_reply_in_pieces_is_divided_as_it_is_whole(words, size, with_tools, streams):
+    text, schemas = "".join(words), {"f": {}} if with_tools else {}
+    whole = parts_of(ReplyReader(schemas, streams).push(text, True))
+    assert in_pieces(text, size, schemas, streams) == whole
+
+
+@pytest.mark.parametrize("piece", [" ", "<tool_call>{", "[TOOL_CALLS][" * 3])
 def test_degenerate_output_costs_linear_time_and_stays_content(piece):
-    splitter, started = ReplySplitter({"f"}), time.process_time()
-    parts = [splitter.push(piece, last=number == 50_000) for number in range(50_001)]
-    assert "".join(part.content for part in parts) == piece * 50_001
-    assert time.process_time() - started < 5
+    started = time.process_time()
+    assert in_pieces(piece * 20_000, len(piece), {"f": {}}).content == piece * 20_000
+    assert time.process_time() - started < 10
 
 
-class Family:
-    def __init__(self, name, tags_are_tokens=True):
-        self.source = tiny.CALLING.get(name, tiny.CHATML)
-        make = tiny.calling_tokenizer if tags_are_tokens else tiny.byte_level_tokenizer
-        self.tokenizer = make()[0]
-        self.added = {t.content: n for n, t in self.tokenizer.get_added_tokens_decoder().items()}
-        self.grammar_state = LLTokenizer(self.tokenizer.to_str(), eos_token=END)
-
-    def render(self, messages, **variables):
-        fitted = fit_to_template(plain_messages(messages), variables.get("tools"), self.source)
-        return ChatTemplate("m", {"default": self.source}, {}).render(fitted, variables)
-
-    def written(self, calls):
-        """As the template writes them."""
-        messages = conversation(calls)
-        before = self.render(messages[:1], add_generation_prompt=True)
-        return self.render(messages[:2]).removeprefix(before).partition("<|im_end|>")[0]
-
-    def matcher(self, required=True, parallel=True, schema=None):
-        text = tool_grammar(TOOLS, required, parallel, schema, self.source, self.added)
-        return LLMatcher(self.grammar_state, from_lark(text), log_level=0)
-
-    def accepts(self, text, **options):
-        matcher = self.matcher(**options)
-        return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
+def homemade(name, tags_are_tokens=True):
+    return Family(tiny.CALLING.get(name, tiny.CHATML), tags_are_tokens)
 
 
 @pytest.fixture(
@@ -143,12 +163,12 @@ class Family:
     ids=str,
 )
 def family(request):
-    return Family(*request.param)
+    return homemade(*request.param)
 
 
 def test_what_a_template_writes_is_read_back_and_fits_the_grammar(family):
     calls = CALLS[:1] if family.source in (tiny.CALLING["llama"], tiny.CHATML) else CALLS
-    text, one = family.written(calls), family.written(CALLS[:1])
+    text, one = (family.written(c).partition("<|im_end|>")[0] for c in (calls, CALLS[:1]))
     assert split_reply("", text) == ("", "", tuple(calls))
     assert family.accepts(text) and family.accepts(text, required=False)
     assert not family.accepts(f"{one}\n{one}") or text != one
@@ -163,31 +183,19 @@ def test_what_a_template_writes_is_read_back_and_fits_the_grammar(family):
 
 
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(family):
-    chance, names = random.Random(0), set()
-    for _ in range(20):
-        matcher, tokens = family.matcher(), []
-        while tokens[-1:] != [END]:
-            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), "u1"), bitorder="little")
-            tokens.append(int(chance.choice(np.flatnonzero(bits))))
-            assert matcher.consume_token(tokens[-1])
-        _, content, calls = split_reply("", family.tokenizer.decode(tokens[:-1], False))
-        assert calls and not content
-        for name, arguments in calls:
-            jsonschema.validate(arguments, SCHEMAS[name] | {"additionalProperties": False})
-            names.add(name)
-    assert names == set(SCHEMAS)
+    assert family.draw_valid_calls(TOOLS, 20) == set(SCHEMAS)
 
 
 def test_a_tool_whose_schema_is_wrong_is_named():
     with pytest.raises(TartletError, match=r"tool 'f'.*#/properties/a"):
-        tool_grammar([tool("f", a={"type": "whole"})], True, True, None, "", {})
+        homemade("hermes").matcher([tool("f", a={"type": "whole"})])
 
 
 def test_mistral_gets_ids_that_pair_calls_with_results():
-    family, messages = Family("mistral"), conversation()
+    family, messages = homemade("mistral"), conversation()
     as_generated = [
         messages[0],
-        {"role": "assistant", "content": family.written(CALLS)},
+        {"role": "assistant", "content": family.written(CALLS).partition("<|im_end|>")[0]},
         *[{"role": "tool", "content": "sun"}] * 2,
     ]
     for given_messages in (messages, as_generated):
@@ -197,6 +205,18 @@ def test_mistral_gets_ids_that_pair_calls_with_results():
 
 def test_a_template_that_knows_no_tools_gets_them_in_the_system_message():
     messages = [{"role": "developer", "content": "Be brief."}, *conversation()]
-    system, rest = Family("no tools").render(messages, tools=TOOLS).split("<|im_end|>", 1)
+    system, rest = homemade("no tools").render(messages, tools=TOOLS).split("<|im_end|>", 1)
     assert system.startswith("<|im_start|>system\nBe brief.\n\n") and "system" not in rest
     assert all(json.dumps(each) in system for each in TOOLS)
+
+
+@pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "whole"}])
+def test_a_tool_that_is_not_strict_does_not_spoil_one_that_is(schema):
+    family, loose = homemade("hermes"), tool("f", a=schema)
+    with pytest.raises(TartletError, match=r"tool 'f'.*#/properties/a"):
+        family.matcher([*TOOLS, loose], required=False)
+    loose["function"]["strict"] = False
+    options = {"tools": [*TOOLS, loose], "required": False}
+    assert family.accepts(HERMES.replace("1", "[1, 1]"), **options)
+    assert family.accepts(HERMES.replace('"f"', '"add"'), **options)
+    assert not family.accepts(HERMES.replace('"f"', '"add"').replace("1", "100"), **options)

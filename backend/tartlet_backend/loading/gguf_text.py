@@ -12,10 +12,17 @@ from tartlet_backend.checkpoint.gguf.tokenizer import (
     vocabulary_of,
 )
 from tartlet_backend.loading.folder import open_tokenizer
-from tartlet_backend.loading.text import describe_text
+from tartlet_backend.loading.text import describe_text, sampling_defaults
 from tartlet_backend.protocol import backend_pb2 as pb
 
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 _TEMPLATE = "tokenizer.chat_template"
 
 
@@ -56,6 +63,9 @@ def _own_text(settings: Settings, config: ModelConfig) -> pb.ModelInfo:
         bos_token=number("bos") if adds_bos(settings) else None,
         chat_templates=templates,
         special_tokens={name: tokens[n][0] for name, n in named.items() if n is not None},
+        sampling_defaults=sampling_defaults(
+            {name: settings.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+        ),
     )
 
 
@@ -80,5 +90,7 @@ def _with_original(
     info.stop_tokens.extend(list(missing))
     if not info.chat_templates:
         info.chat_templates.update(own.chat_templates)
+    if not info.sampling_defaults:
+        info.sampling_defaults.update(own.sampling_defaults)
     info.special_tokens.update(dict(own.special_tokens) | dict(info.special_tokens))
     return info

@@ -9,6 +9,8 @@ from tartlet_backend.loading.folder import TextFolder
 from tartlet_backend.process.panics import panics_as_value_errors
 from tartlet_backend.protocol import backend_pb2 as pb
 
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
+
 
 def describe_text(folder: TextFolder) -> pb.ModelInfo:
     try:
@@ -49,7 +51,8 @@ def _describe(folder: TextFolder, tokenizer: Tokenizer) -> pb.ModelInfo:
     tokenizer.add_special_tokens([AddedToken(t, special=True, normalized=False) for t in unmarked])
 
     vocab_size = min(max(tokenizer.get_vocab().values()) + 1, folder.vocab_rows)
-    stops = _ids(folder.optional_json("generation_config.json").get("eos_token_id"))
+    generation = folder.optional_json("generation_config.json")
+    stops = _ids(generation.get("eos_token_id"))
     of_text_model = folder.settings.get("text_config") or {}
     stops += _ids(
         folder.settings.get("eos_token_id", None if stops else of_text_model.get("eos_token_id"))
@@ -62,7 +65,16 @@ def _describe(folder: TextFolder, tokenizer: Tokenizer) -> pb.ModelInfo:
         tokenizer_json=tokenizer.to_str(),
         chat_templates=_chat_templates(folder, settings.get("chat_template")),
         special_tokens=special,
+        sampling_defaults=sampling_defaults(generation),
     )
+
+
+def sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    """Of settings with the names that generation_config.json has."""
+    given = {name: generation.get(name) for name in _SAMPLING}
+    numbers = {name: value for name, value in given.items() if isinstance(value, int | float)}
+    finite = {name: value for name, value in numbers.items() if abs(value) < 1e300}
+    return finite | ({"temperature": 0} if generation.get("do_sample") is False else {})
 
 
 def _add_listed(tokenizer: Tokenizer, listed: dict[str, Any]) -> None:

@@ -37,10 +37,14 @@ class Shaper:
         options = shaping.options
         allowed = np.full(self._vocab_size, not options.allowed)
         allowed[options.allowed[:]] = True
-        allowed[[*options.banned, *shaping.banned]] = False
+        allowed[options.banned[:]] = False
         for mask in shaping.masks:
             bits = np.frombuffer(mask, np.uint8)
             allowed &= np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        # `min_tokens` holds off the end, unless a grammar is complete and allows nothing else.
+        ends = list(shaping.banned)
+        if ends and not (shaping.masks and np.count_nonzero(allowed) == allowed[ends].sum()):
+            allowed[ends] = False
         return allowed
 
 

@@ -23,8 +23,11 @@ HELP = {"-h", "--help"}
 ADDED_LATER = {
     "--array-memory",
     "--context-length",
+    "--generation-defaults",
     "--kernels",
     "--quantize",
+    "--response-space",
+    "--response-ttl",
     "--tokenizer",
     "--tenant-tokens",
 }

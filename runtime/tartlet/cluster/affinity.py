@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+PROMPT_FIELDS = ("args", "system", "instructions", "messages", "prompt", "input")
 BLOCK = 128
 LONG_PREFIX = 256
 MOST_CHARACTERS = 1 << 18
@@ -23,7 +24,7 @@ def keys_of(tenant: str, session: str | None, body: bytes) -> list[int]:
         return [digest.intdigest()]
     try:
         fields = json.loads(body)
-        prompt = [fields.get(name) for name in ("args", "messages", "prompt", "input")]
+        prompt = [fields.get(name) for name in PROMPT_FIELDS]
         text = "\0".join(_leaves(prompt))[:MOST_CHARACTERS]
     except (ValueError, AttributeError, RecursionError):  # The replica will say what is wrong.
         return []

@@ -23,11 +23,9 @@ from tartlet.cluster.owner import Owner, Peer
 from tartlet.cluster.replica import LEASE_HEADER, TAG_LENGTH, Replica
 from tartlet.config import Settings
 from tartlet.daemon import server
-from tartlet.daemon.api import http
+from tartlet.daemon.api import dialects, http
 from tartlet.daemon.api.app import guarded_app
-from tartlet.daemon.api.openai import answers
-from tartlet.daemon.api.openai.routes import PATHS
-from tartlet.daemon.api.run_routes import error_event
+from tartlet.daemon.api.openai.responses import ids
 from tartlet.daemon.auth.keyring import Keyring
 from tartlet.daemon.runs.records import missing_run
 from tartlet.errors import TartletError, overloaded
@@ -73,15 +71,24 @@ class Front:
         if request.method == "PUT" and path.startswith("/v1/snapshots/"):
             space = self._settings.of(request.scope["caller"].tenant).snapshot_space << 20
             request.scope["streamed_up_to"] = space, "--snapshot-space"
-            return self._relay(request, await self._to_any(request, [], _Upload(request)))
+            return self._relay(request, await self._to_any(request, [], _Upload(request), {}))
         body = await request.body() if caller else b""
         if found := re.match("/v1/runs/([^/]+)", path):
             work = self._to_holder(request, found[1], body)
         else:
-            runs = caller and request.method == "POST" and path.startswith(("/v1/runs", *PATHS))
+            runs = (
+                caller
+                and request.method == "POST"
+                and path.startswith(("/v1/runs", *dialects.PATHS))
+            )
             session = request.headers.get(SESSION_HEADER)
             keys = affinity.keys_of(caller.tenant, session, body) if caller and runs else []
-            work = self._to_any(request, keys, body)
+            more = {}
+            if caller and runs and path == "/v1/responses":
+                # A follow-up has none of the earlier text, and so is known by its conversation.
+                more[ids.CONVERSATION_HEADER] = conversation = ids.conversation_of(body)
+                keys += [] if session else affinity.keys_of(caller.tenant, conversation, b"")
+            work = self._to_any(request, keys, body, more)
         return self._relay(request, await http.while_connected(request, work))
 
     async def _to_holder(self, request: Request, id: str, body: bytes) -> aiohttp.ClientResponse:
@@ -95,12 +102,14 @@ class Front:
         error = missing_run(id)
         raise TartletError(error.kind, f"{error.message} A replica's runs go with it.")
 
-    async def _to_any(self, request: Request, keys: list[int], body: Any) -> aiohttp.ClientResponse:
+    async def _to_any(
+        self, request: Request, keys: list[int], body: Any, more: dict[str, str]
+    ) -> aiohttp.ClientResponse:
         for _ in range(ATTEMPTS):
             lease: Any = self._leases.remote(keys)
             try:
                 peer, token = await anext(lease)
-                return await self._send(peer, request, {LEASE_HEADER: token}, body)
+                return await self._send(peer, request, more | {LEASE_HEADER: token}, body)
             except BackPressureError:
                 raise overloaded("too many requests wait for a replica (--max-requests).") from None
             except (RayActorError, RayServeException, aiohttp.ClientConnectorError):
@@ -120,8 +129,7 @@ class Front:
 
     def _relay(self, request: Request, response: aiohttp.ClientResponse) -> Response:
         if response.content_type == "text/event-stream":
-            openai = request.scope["path"].startswith(PATHS)
-            ending = answers.error_event if openai else error_event
+            ending = dialects.error_event_for(request.scope["path"])
 
             async def events() -> AsyncIterator[str]:
                 unfinished = b""

@@ -16,7 +16,15 @@ from tartlet.daemon.api.http import answer
 from tartlet.daemon.api.metrics import exposition
 
 # No other header passes, so a client can't speak as the cluster does.
-PASSED = ("authorization", "content-type", "host", "last-event-id", "origin", "sec-fetch-site")
+PASSED = (
+    "x-api-key",
+    "authorization",
+    "content-type",
+    "host",
+    "last-event-id",
+    "origin",
+    "sec-fetch-site",
+)
 HEALTH_SECONDS = 2
 
 

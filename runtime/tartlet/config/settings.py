@@ -44,6 +44,9 @@ class Settings:
     adapter: tuple[str, ...] = _setting(
         (), values.adapters, "NAME=FOLDER", "a LoRA adapter in PEFT's format; repeatable"
     )
+    generation_defaults: bool = _setting(
+        False, switch, "", "a model's own sampling defaults serve requests that leave them out"
+    )
     backend: tuple[str, ...] = _setting(
         (),
         values.backends,
@@ -110,7 +113,7 @@ class Settings:
         platformdirs.user_data_dir("tartlet"),
         matching(".+", "a path"),
         "DIR",
-        "holds uploads, snapshots, the store and the keys",
+        "holds uploads, snapshots, the store, responses and the keys",
     )
     guest_memory: int = _setting(256, whole(1, 4096), "MIB", "the memory of one guest")
     guest_cpu: float = _setting(
@@ -148,6 +151,12 @@ class Settings:
     upload_size: int = _setting(64, whole(1, 900), "MIB", "the size of an upload or a request")
     upload_space: int = _setting(1024, whole(0), "MIB", "all versions of a tenant's uploads")
     snapshot_space: int = _setting(16384, whole(0), "MIB", "all snapshots of a tenant")
+    response_space: int = _setting(
+        1024, whole(0), "MIB", "a tenant's stored responses; the oldest make room for a new one"
+    )
+    response_ttl: float = _setting(
+        30 * 86400.0, seconds, "SECONDS", "how long a response is stored"
+    )
     max_runs: int = _setting(4096, whole(0), "N", "a tenant's runs at once, with their children")
     max_requests: int = _setting(8192, whole(1), "N", "a tenant's HTTP requests at once")
     buffer_space: int = _setting(
@@ -224,6 +233,8 @@ QUOTAS = (
     "upload_space",
     "store_space",
     "snapshot_space",
+    "response_space",
+    "response_ttl",
 )
 SETTINGS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 

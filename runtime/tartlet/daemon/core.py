@@ -142,6 +142,7 @@ class Daemon:
             async with asyncio.timeout(DATA_CHECK_SECONDS):
                 await self.data.uploads.check()
                 await self.data.store.check()
+                await self.data.responses.check()
             self._data_fault = ""
         except TimeoutError:
             pass

@@ -71,7 +71,7 @@ async def _serve(
             log.info("draining", extra=logs.fields(runs=len(daemon.records.running)))
             await daemon.drain()
     finally:
-        await daemon.data.store.close()
+        await daemon.data.close()
 
 
 @contextlib.asynccontextmanager

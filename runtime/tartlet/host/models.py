@@ -10,9 +10,11 @@ from tartlet.host.link import Link
 from tartlet.host.run import INLINE_BYTES, Resource, Run, may_block
 from tartlet.naming import find_model
 from tartlet.text.codec import Codec
-from tartlet.text.messages import fit_to_template, plain_messages
+from tartlet.text.messages import plain_messages, schemas_of
 from tartlet.text.replies import split_reply
 from tartlet_backend.protocol import EMBEDDED
+
+READING_COST = 8  # A reply's character takes as long to read as so many take to tokenize.
 
 
 class Splice(NamedTuple):
@@ -98,27 +100,34 @@ class Model(Resource):
 
     @may_block
     def split_reply(self, before: list[int], text: str) -> str | Future[str]:
+        return self.split_reply_with_tools(before, text, "[]")
+
+    @may_block
+    def split_reply_with_tools(self, before: list[int], text: str, tools: str) -> str | Future[str]:
         tokens = [token for token in before if token != EMBEDDED]
 
         def work() -> str:
-            parts = split_reply(self.link.codec.decode(tokens), text)
+            schemas = schemas_of(parse_json(tools, "tools"))
+            parts = split_reply(self.link.codec.decode(tokens), text, schemas)
             calls = [call._asdict() for call in parts.tool_calls]
             return json.dumps(parts._asdict() | {"tool_calls": calls})
 
-        return self.run.offload(text_size(self.link.codec, tokens) + len(text), work)
+        size = text_size(self.link.codec, tokens) + READING_COST * len(text) + json_size(tools)
+        return self.run.offload(size, work)
 
     @may_block
     def tool_grammar(
         self, tools: str, required: bool, parallel: bool, schema: str | None
     ) -> str | Future[str]:
         def work() -> str:
-            from tartlet.text.tools import tool_grammar  # Most workers never need its libraries.
+            # Most workers never need its libraries.
+            from tartlet.text.calls.grammar import tool_grammar
 
             listed = parse_json(tools, "tools")
             other = None if schema is None else parse_json(schema, "the schema")
-            source = self.link.template.source(listed)
+            habits = self.link.template.habits(listed)
             added = self.link.codec.added
-            return tool_grammar(listed, required, parallel, other, source, added)
+            return tool_grammar(listed, required, parallel, other, habits, added)
 
         # Always in a thread: even a short schema can take long.
         size = json_size(tools) + json_size(schema or "")
@@ -128,5 +137,4 @@ class Model(Resource):
         turns = plain_messages(parse_json(messages, "messages"))
         if not isinstance(values := parse_json(variables, "variables"), dict):
             raise invalid("the template's variables must be an object.")
-        tools = values.get("tools")
-        return fit_to_template(turns, tools, self.link.template.source(tools)), values
+        return turns, values

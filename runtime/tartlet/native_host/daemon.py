@@ -40,7 +40,7 @@ class NativeDaemon(Daemon):
             self._sandbox_up.cancel()
             await asyncio.gather(self._sandbox_up, return_exceptions=True)
         await self._sandbox.aclose()
-        await self.data.store.close()
+        await self.data.close()
 
     async def _spawn(self, parent: Family, given: dict[str, Any]) -> Family:
         if not self.backends:

@@ -2,23 +2,38 @@
 
 import json
 import re
-from collections.abc import Container
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from tartlet.errors import TartletError
-from tartlet.files import parse_json
-from tartlet.text.tool_formats import CALL_MARKS, HERMES_CLOSE, MISTRAL_ARGS, MISTRAL_ID
+from tartlet.text.calls.arguments import NoCall, Values, compiled, expect, read_arguments
+from tartlet.text.calls.forms import (
+    CHANNELS,
+    FORMS,
+    GPT_OSS,
+    HERMES,
+    REASONINGS,
+    THINK,
+    Form,
+    Reasoning,
+)
+from tartlet.text.cursor import Cursor, Waits, marks
 
-THINK = "<think>"
-END_THINK = "</think>"
-# These two keep the work linear in the length of the text, whatever it holds.
-MAX_HELD_SPACE = 64
-MAX_CALLS = 256
+# A call is `call` with its name, then its `arguments` as JSON text, and then `called`. If it turns
+# out to be cut short or invalid, it ends with `broken` instead.
+Kind = Literal["reasoning", "content", "call", "arguments", "called", "broken"]
+_OPENINGS = {reasoning.opening: reasoning for reasoning in REASONINGS}
+_CALL_MARKS = marks(*{form.mark for form in FORMS} - {"{"})
+_CHANNEL_MARKS = marks(*(form.mark for form in GPT_OSS))
+_CHANNEL_FRAME = marks(*CHANNELS, "<|channel|>commentary<|message|>", "<|call|>", "<|return|>")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_BARE_CALL = re.compile(r'\s*\{\s*"(?:(name|arguments|parameters|type|id)"|[^"]*")|\s*\{\s*[^"\s]')
 
-_MARK = re.compile("|".join(map(re.escape, CALL_MARKS)))
-_AFTER_NAME = rf"(?:{re.escape(MISTRAL_ID)}\w+)?(?:{re.escape(MISTRAL_ARGS)})?"
-_NAME = re.compile(rf"\s*(?:([\w.-]{{1,128}}){_AFTER_NAME}\s*)?")
-_CLOSING = re.compile(rf"\s*(?:{HERMES_CLOSE}|;(?=\s*\{{))?\s*")
+
+class Delta(NamedTuple):
+    kind: Kind
+    text: str = ""
 
 
 class ToolCall(NamedTuple):
@@ -32,121 +47,220 @@ class Parts(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()
 
 
-def split_reply(before: str, text: str) -> Parts:
+def split_reply(before: str, text: str, schemas: Mapping[str, Any] | None = None) -> Parts:
     """`before` is the end of what precedes the reply, where a template may open the reasoning."""
-    closed = text.find(END_THINK)
-    if before.rstrip().endswith(THINK) or (closed >= 0 and THINK not in text[:closed]):
-        text = THINK + text
-    return ReplySplitter(tools=None).push(text, last=True)
+
+    def read(opening: str) -> Parts:
+        reader = ReplyReader(schemas or {}, streams=False, any_tool=True)
+        return parts_of(reader.push(opening + text, last=True))
+
+    opened = next((mark for mark in _OPENINGS if before.rstrip().endswith(mark)), "")
+    parts = read(opened)
+    # The reasoning may also have been opened further back, but not in a call or in JSON.
+    lead, closing, _ = parts.content.partition(THINK.closing)
+    is_data = lead.lstrip().startswith(("{", "[", '"')) or _CALL_MARKS.pattern.search(lead)
+    if closing and not opened and not is_data and THINK.opening not in text.partition(closing)[0]:
+        return read(THINK.opening)
+    return parts
 
 
-class ReplySplitter:
-    """`tools` are the names that JSON without a mark may call, or None for any name.
+def parts_of(deltas: Sequence[Delta]) -> Parts:
+    calls = []
+    name = ""
+    arguments = list[str]()
+    for kind, text in deltas:
+        if kind == "call":
+            name = text
+            arguments = []
+        elif kind == "arguments":
+            arguments.append(text)
+        elif kind == "called":
+            calls.append(ToolCall(name, json.loads("".join(arguments))))
+    reasoning = "".join(text for kind, text in deltas if kind == "reasoning")
+    content = "".join(text for kind, text in deltas if kind == "content")
+    return Parts(reasoning, content, tuple(calls))
 
-    With no names, nothing is a call. Calls come with the last piece, and what only began like one
-    is then content.
+
+class ReplyReader:
+    """Reads calls in all forms, whatever the model. `schemas` has each tool's, by its name.
+
+    With no tools nothing is a call, and JSON without a mark calls only one of them; `any_tool`
+    lifts both. If it `streams`, a call is given while it is written. Otherwise it is given once it
+    is whole, and a broken one is content.
     """
 
-    def __init__(self, tools: Container[str] | None) -> None:
-        self._tools = tools
-        self._marks = CALL_MARKS if tools is None or tools else ()
-        self._state = "start"
-        self._held = ""
-        self._trims = False
-        self._calls: list[str] = []
+    def __init__(self, schemas: Mapping[str, Any], streams: bool, any_tool: bool = False) -> None:
+        self._schemas = schemas
+        self._streams = streams
+        self._any_tool = any_tool
+        self._reads_calls = any_tool or bool(schemas)
+        self._cursor = Cursor()
+        self._deltas: list[tuple[Kind, list[str]]] = []
+        self._call_begun = False
+        self._content = partial(self._give, "content")
+        self._arguments = partial(self._give, "arguments")
+        self._parser = self._reply()
 
-    def push(self, text: str, last: bool) -> Parts:
-        text = self._held + text
-        self._held = ""
-        reasoning = ""
-        content = ""
-        if self._state == "start":
-            if (bare := text.lstrip()).startswith(THINK):
-                text = bare.removeprefix(THINK)
-                self._state = "reasoning"
-                self._trims = True
-            elif THINK.startswith(bare) and len(text) < MAX_HELD_SPACE and not last:
-                self._held = text
+    def push(self, text: str, last: bool) -> list[Delta]:
+        self._cursor.feed(text, last)
+        next(self._parser, None)
+        if self._call_begun and not self._streams:
+            return []
+        deltas = [Delta(kind, "".join(texts)) for kind, texts in self._deltas]
+        self._deltas = []
+        return deltas
+
+    def _give(self, kind: Kind, text: str = "") -> None:
+        if kind in ("call", "called", "broken"):
+            self._deltas.append((kind, [text]))
+        elif text and self._deltas and self._deltas[-1][0] == kind:
+            self._deltas[-1][1].append(text)
+        elif text:
+            self._deltas.append((kind, [text]))
+
+    def _reply(self) -> Waits[None]:
+        cursor = self._cursor
+        if (yield from cursor.peek(_CHANNEL_MARKS)):
+            return (yield from self._channels())
+        if opening := (yield from cursor.peek(marks(*_OPENINGS))):
+            yield from self._reasoning(_OPENINGS[opening])
+        if not self._reads_calls:
+            yield from cursor.up_to(marks(), self._content, trims=False)
+            return
+        if (yield from cursor.peek(marks("{"))):
+            yield from self._json_answer()
+        while mark := (yield from cursor.up_to(_CALL_MARKS, self._content, trims=True)):
+            yield from self._calls(FORMS, mark)
+
+    def _channels(self) -> Waits[None]:
+        """gpt-oss writes several messages, each of which names its channel."""
+        cursor = self._cursor
+        while cursor.left or not cursor.finished:
+            if mark := (yield from cursor.peek(_CHANNEL_FRAME)):
+                if mark == CHANNELS.opening:
+                    yield from self._reasoning(CHANNELS)
+                else:
+                    cursor.skip(mark)
+            elif self._reads_calls and (mark := (yield from cursor.peek(_CHANNEL_MARKS))):
+                yield from self._calls(GPT_OSS, mark)
             else:
-                self._state = "opening"
-        if self._state == "reasoning":
-            reasoning, text = self._up_to((END_THINK,), text, last)
-            if text:
-                text = text.lstrip().removeprefix(END_THINK)
-                self._state = "opening"
-                self._trims = True
-        if self._state == "opening" and (text := text.lstrip() if self._trims else text):
-            bare_call = self._marks and text.lstrip().startswith("{")
-            self._state = "calls" if bare_call else "content"
-            self._trims = False
-        if self._state == "content":
-            content, text = self._up_to(self._marks, text, last) if self._marks else (text, "")
-            if text:
-                self._state = "calls"
-        if self._state == "calls":
-            self._calls.append(text)
-            if last:
-                rest, calls = self._read_calls("".join(self._calls))
-                return Parts(reasoning, content + rest, tuple(calls))
-        return Parts(reasoning, content)
+                yield from cursor.up_to(_CHANNEL_FRAME, self._content, trims=False)
 
-    def _up_to(self, marks: tuple[str, ...], text: str, last: bool) -> tuple[str, str]:
-        """The text before the first mark, and the rest. Holds back what may lead to a mark."""
-        if self._trims:
-            self._trims = not (text := text.lstrip())
-        if found := [at for mark in marks if (at := text.find(mark)) >= 0]:
-            shown = text[: min(found)].rstrip()
-            return shown, text[len(shown) :]
-        if last:
-            return text, ""
-        end = len(text)
-        for mark in marks:
-            if (at := text.rfind(mark[0], -len(mark))) >= 0 and mark.startswith(text[at:]):
-                end = min(end, at)
-        end = max(len(text[:end].rstrip()), end - MAX_HELD_SPACE)
-        self._held = text[end:]
-        return text[:end], ""
+    def _reasoning(self, reasoning: Reasoning) -> Waits[None]:
+        cursor = self._cursor
+        cursor.skip(reasoning.opening)
+        yield from cursor.skip_space()
+        give = partial(self._give, "reasoning")
+        if (yield from cursor.up_to(marks(reasoning.closing), give, trims=True)):
+            cursor.skip(reasoning.closing)
+            yield from cursor.skip_space()
 
-    def _read_calls(self, text: str) -> tuple[str, list[ToolCall]]:
-        """What is not a call, and the calls."""
-        calls = list[ToolCall]()
-        rest = list[str]()
-        done = 0
-        at = len(text) - len(text.lstrip())
-        for _ in range(MAX_CALLS):
-            mark = _MARK.match(text, at)
-            found, end = _calls_at(text, mark.end() if mark else at, marked=bool(mark))
-            if found and (mark or self._tools is None or found[0].name in self._tools):
-                calls += found
-                rest.append(text[done:at].rstrip())
-                done = at = end
-            elif following := _MARK.search(text, at + 1):
-                at = following.start()
+    def _json_answer(self) -> Waits[None]:
+        """It is a call with no mark, or else content, in whose strings no mark counts."""
+        cursor = self._cursor
+        if (found := (yield from cursor.look(_BARE_CALL))) and found[1]:
+            return (yield from self._calls(FORMS, "{"))
+        cursor.taken = taken = list[str]()
+
+        def pass_on(_: str = "") -> None:
+            self._content("".join(taken))
+            taken.clear()
+
+        with suppress(NoCall):
+            yield from Values(cursor, pass_on).read()
+        pass_on()
+        cursor.taken = None
+
+    def _calls(self, forms: Sequence[Form], mark: str) -> Waits[None]:
+        cursor = self._cursor
+        heads = {_head(form, form.opening): form for form in forms if form.mark == mark}
+        cursor.taken = []
+        if not (found := (yield from cursor.match(*heads))):
+            cursor.skip(mark)
+            self._content("".join(cursor.taken))
+        else:
+            form = heads[found.re]
+            following = _head(form, form.between)
+            while (yield from self._call(form, found)):
+                yield from cursor.skip_space()
+                cursor.taken = []
+                endings = [compiled(form.closing)] if form.closing else []
+                found = yield from cursor.match(following, *endings)
+                if not found or found.re is not following:
+                    yield from cursor.skip_space()
+                    break
+        cursor.taken = None
+
+    def _call(self, form: Form, head: re.Match[str]) -> Waits[bool]:
+        """Returns whether it was one."""
+        cursor = self._cursor
+        try:
+            if form.is_object:
+                yield from self._object(is_marked=form.mark != "{")
             else:
+                # Any word between two tags would otherwise be a call with no arguments.
+                is_bare = form.parameter and form.head.rstrip().endswith(">$NAME")
+                is_unknown = is_bare and head["name"] not in self._schemas
+                if is_unknown and (yield from cursor.peek(marks(form.tail))):
+                    raise NoCall
+                self._begin_call(head["name"])
+                schema = self._schemas.get(head["name"])
+                yield from read_arguments(cursor, form, schema, self._arguments)
+        except NoCall:
+            self._break_call()
+            return False
+        self._call_begun = False
+        self._give("called")
+        if form.tail.strip():
+            yield from cursor.match(compiled(form.tail))
+        return True
+
+    def _object(self, is_marked: bool) -> Waits[None]:
+        """Its arguments stream if its name comes before them."""
+        cursor = self._cursor
+        members: dict[str, str] = {}
+        yield from expect(cursor, "{")
+        while True:
+            pieces: list[str] = []
+            yield from Values(cursor, pieces.append).string()
+            key = json.loads("".join(pieces))
+            yield from expect(cursor, ":")
+            if key in _ARGUMENT_KEYS and "name" in members and not self._call_begun:
+                self._begin_call(self._name_in(members, is_marked))
+                yield from read_arguments(cursor, HERMES, None, self._arguments)
+            else:
+                pieces = []
+                yield from Values(cursor, pieces.append).read()
+                members[key] = "".join(pieces)
+            if (yield from expect(cursor, ",", "}")) == "}":
                 break
-        return "".join(rest) + text[done:], calls
+        if not self._call_begun:
+            given = (members[key] for key in _ARGUMENT_KEYS if key in members)
+            if not (arguments := next(given, "{}" if is_marked else "")).startswith("{"):
+                raise NoCall
+            self._begin_call(self._name_in(members, is_marked))
+            self._arguments(arguments)
+
+    def _name_in(self, members: dict[str, str], is_marked: bool) -> str:
+        name = json.loads(members.get("name", "null"))
+        if not isinstance(name, str) or not (is_marked or self._any_tool or name in self._schemas):
+            raise NoCall
+        return name
+
+    def _begin_call(self, name: str) -> None:
+        self._call_begun = True
+        self._give("call", name)
+
+    def _break_call(self) -> None:
+        if self._call_begun and self._streams:
+            self._give("broken")
+        else:
+            while self._call_begun and self._deltas.pop()[0] != "call":
+                pass
+            self._content("".join(self._cursor.taken or ()))
+        self._call_begun = False
 
 
-def _calls_at(text: str, at: int, marked: bool) -> tuple[list[ToolCall], int]:
-    """The calls that one JSON value holds, if it holds nothing else, and where they end."""
-    name = None
-    if marked and (head := _NAME.match(text, at)):
-        name = head[1]
-        at = head.end()
-    try:
-        end = json.JSONDecoder().raw_decode(text, at)[1]
-        value = parse_json(text[at:end], "a call")
-        closing = _CLOSING.match(text, end)
-    except (ValueError, RecursionError, TartletError):
-        return [], at
-    if name:
-        value = {"name": name, "arguments": value}
-    calls = []
-    for call in value if marked and isinstance(value, list) else [value]:
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return [], at
-        arguments = call.get("arguments", call.get("parameters", {} if marked else None))
-        if not isinstance(arguments, dict):
-            return [], at
-        calls.append(ToolCall(call["name"], arguments))
-    return calls, closing.end() if closing else end
+def _head(form: Form, before: str) -> re.Pattern[str]:
+    """It looks at what follows, since otherwise a name might seem to end where a piece does."""
+    return compiled(before + form.head, r"(?=\s*<)" if form.parameter else r"(?=\s*\{)")

@@ -1,8 +1,10 @@
 """Renders chat templates in Jinja's sandbox, in the dialect that transformers defines."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -12,6 +14,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tartlet.errors import invalid
+from tartlet.text.calls.habits import Habits
+from tartlet.text.fitting import fit_messages, fit_tools
+from tartlet.text.messages import UNREADABLE, Message
 
 _SAMPLE = "a sample"
 
@@ -22,6 +27,7 @@ class ChatTemplate:
         self._sources = dict(sources)
         self._tokens = dict(tokens)
         self._needs_parts: dict[str, bool] = {}
+        self._habits: dict[str, Habits] = {}
         self._environment = ImmutableSandboxedEnvironment(
             loader=jinja2.DictLoader(self._sources),
             trim_blocks=True,
@@ -31,12 +37,33 @@ class ChatTemplate:
         self._environment.filters["tojson"] = _to_json
         self._environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
 
-    def source(self, tools: Any) -> str:
+    def habits(self, tools: Any) -> Habits:
         """Of the template that renders a conversation with these tools."""
-        return self._sources.get(self._name(tools), "")
+        if (name := self._name(tools)) not in self._habits:
+            self._habits[name] = Habits(self._sources.get(name, ""), partial(self._run, name))
+        return self._habits[name]
 
-    def render(self, messages: list[Any], variables: dict[str, Any]) -> str:
-        name = self._name(variables.get("tools"))
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """`messages` are plain. With `continue_final_message`, the text ends within the last."""
+        tools = variables.get("tools")
+        habits = self.habits(tools)
+        if tools:
+            variables = variables | {"tools": fit_tools(tools, habits)}
+        end = ""
+        if variables.get("continue_final_message") and messages:
+            end = secrets.token_hex(8)
+            messages = [
+                *messages[:-1],
+                messages[-1] | {"content": f"{messages[-1]['content']}{end}"},
+            ]
+        text = self._run(self._name(tools), fit_messages(messages, tools, habits), variables)
+        if end not in text:
+            raise invalid(f"the chat template of {self._model} leaves out the message to continue.")
+        for written in _unreadable_arguments(messages):
+            text = text.replace(_to_json({UNREADABLE: written}), written)
+        return text.partition(end)[0] if end else text
+
+    def _run(self, name: str, messages: list[Message], variables: dict[str, Any]) -> str:
         if name not in self._sources:
             raise invalid(
                 f"{self._model} has no chat template, so it takes no messages. "
@@ -79,6 +106,12 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _unreadable_arguments(messages: list[Message]) -> set[str]:
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    found = (call["function"]["arguments"].get(UNREADABLE) for call in calls)
+    return {text for text in found if isinstance(text, str)}
 
 
 def _in_parts(message: Any) -> Any:

@@ -6,13 +6,15 @@ from typing import Any
 from fastapi import FastAPI, Response
 
 from tartlet.config import Settings
-from tartlet.daemon.api import http, metrics, responses
+from tartlet.daemon.api import dialects, http, metrics, responses
 from tartlet.daemon.api.admission import Admission
+from tartlet.daemon.api.anthropic.routes import anthropic_routes
 from tartlet.daemon.api.authentication import REVOKED, Authentication, Who
 from tartlet.daemon.api.http import answer
 from tartlet.daemon.api.inferlet_routes import inferlet_routes
-from tartlet.daemon.api.openai import errors as openai_errors
-from tartlet.daemon.api.openai.routes import PATHS, openai_routes
+from tartlet.daemon.api.openai.responses.routes import response_routes
+from tartlet.daemon.api.openai.routes import openai_routes
+from tartlet.daemon.api.openai.tokenizing import tokenizer_routes
 from tartlet.daemon.api.page_routes import add_page_routes
 from tartlet.daemon.api.run_routes import run_routes
 from tartlet.daemon.api.snapshot_routes import snapshot_routes
@@ -28,7 +30,7 @@ def guarded_app(settings: Settings, keyring: Keyring, **options: Any) -> FastAPI
     options |= {"docs_url": None, "redoc_url": None, "redirect_slashes": False}
     app = FastAPI(title="Tartlet", version=version("tartlet"), **options)
     http.install(app)
-    http.refuse_under(app, PATHS, openai_errors.refusal)
+    dialects.install(app)
     # The last one is the outermost.
     app.add_middleware(Admission, settings=settings)
     app.add_middleware(Authentication, settings=settings, keyring=keyring)
@@ -42,6 +44,9 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
     app.include_router(inferlet_routes(daemon.catalog))
     app.include_router(snapshot_routes(daemon.settings, daemon.data.snapshots))
     app.include_router(openai_routes(daemon))
+    app.include_router(response_routes(daemon))
+    app.include_router(tokenizer_routes(daemon))
+    app.include_router(anthropic_routes(daemon))
     add_page_routes(app)
 
     def end_runs_of(key: str) -> None:

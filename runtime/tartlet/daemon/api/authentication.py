@@ -19,7 +19,7 @@ from tartlet.naming import API_KEY
 log = logging.getLogger(__name__)
 OPEN_PATHS = ("/", "/docs", "/openapi.json", "/health")  # And /page/*. Any other needs a key.
 NO_KEY = (
-    "this daemon needs an API key: give --api-key, TARTLET_API_KEY or a bearer token. "
+    "this daemon needs an API key: give --api-key, TARTLET_API_KEY, a bearer token or x-api-key. "
     "Its operator makes one with `tartlet keys create`."
 )
 BAD_KEY = "this daemon doesn't know that API key, or it has been revoked."
@@ -68,6 +68,9 @@ class Authentication:
         path = request.scope["path"]
         is_open = path in OPEN_PATHS or path.startswith("/page/")
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if (other := request.headers.get("x-api-key")) and not API_KEY.search(key):
+            scheme = "bearer"  # Anthropic's clients give it there.
+            key = other
         self._keyring.refresh()
         if API_KEY.search(key) and not self._keyring.required:
             # A cluster's first key may be newer than this copy of the keys.

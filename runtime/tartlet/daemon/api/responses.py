@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 Json = dict[str, Any]
 Responses = dict[int | str, Json]
 EVENTS: Responses = {200: {"content": {"text/event-stream": {"schema": {}}}}}
+# FastAPI lists a 422 for each route with parameters, but some routes refuse them with 400.
+NO_422: Json = {"responses": {"422": None}}
 _REFUSALS = {
     400: "A bad argument.",
     401: "The API key is missing or unknown.",

@@ -53,7 +53,7 @@ class Backend:
         self.backoff = Backoff()
         self._patience = settings.hang_timeout
         self._stub: BackendStub | None = None
-        self._info: pb.ModelInfo | None = None
+        self.info: pb.ModelInfo | None = None
         self._kernels = ""
         self._failure: TartletError | None = None
         self._loaded = asyncio.Event()
@@ -114,8 +114,8 @@ class Backend:
             "backend_pid": self.location.pid,
         }
         status["restarts"] = self.backoff.deaths
-        if self._info:
-            status |= {"device": self._info.device, "dtype": self._info.dtype}
+        if self.info:
+            status |= {"device": self.info.device, "dtype": self.info.dtype}
             status["kernels"] = self._kernels
         if self._failure:
             status["error"] = self._failure.to_json()
@@ -175,10 +175,10 @@ class Backend:
             # Each start checks them anew.
             kernels = info.kernels
             info.kernels = ""
-            if info != (self._info or info):
+            if info != (self.info or info):
                 raise TartletError("backend-lost", "it has another model now. Restart the daemon.")
             self.name = info.name
-            self._info = info
+            self.info = info
             self._stub = stub
             self._kernels = kernels
             self.backoff.born()

@@ -1,1 +1,1 @@
-"""The routes that speak OpenAI's API. They check and format; inferlets do the work."""
+"""The routes that speak OpenAI's API. They translate and format; inferlets do the work."""

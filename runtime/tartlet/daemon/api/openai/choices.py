@@ -1,14 +1,12 @@
 """Turns the pieces of a choice into OpenAI's objects: chunks of a stream, or one whole choice."""
 
 import codecs
-import json
 import secrets
-from typing import Any
 
-from tartlet.daemon.api.openai.runs import Piece, Row
-from tartlet.text.replies import ReplySplitter, ToolCall
-
-Json = dict[str, Any]
+from tartlet.daemon.api.generation.answering import Update
+from tartlet.daemon.api.generation.runs import Piece, Row
+from tartlet.daemon.api.responses import Json
+from tartlet.text.replies import Delta
 
 
 class TextChoice:
@@ -38,8 +36,8 @@ class TextChoice:
         for ((own, logprob), *others), length in zip(rows, lengths, strict=True):
             top: Json = {}
             for token, value in others:  # Of two tokens that are spelled alike, the likelier stays.
-                top.setdefault(_spelling(token), value)
-            top[name := _spelling(own)] = logprob
+                top.setdefault(spelling(token), value)
+            top[name := spelling(own)] = logprob
             found["tokens"].append(name)
             found["token_logprobs"].append(logprob)
             found["top_logprobs"].append(None if logprob is None else top)
@@ -48,74 +46,67 @@ class TextChoice:
 
 
 class ChatChoice:
-    def __init__(self, tools: set[str], parallel: bool) -> None:
-        self._splitter = ReplySplitter(tools)
-        self._most_calls = None if parallel else 1
+    def __init__(self) -> None:
         self._begun = False
+        self._calls = 0
 
-    def chunks(self, piece: Piece) -> list[Json]:
+    def chunks(self, update: Update) -> list[Json]:
         chunks = []
-        delta, ending = self._split(piece)
-        empty = {"index": piece.index, "delta": {}, "logprobs": None, "finish_reason": None}
+        empty = {"index": update.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if not self._begun:
             self._begun = True
             chunks.append(empty | {"delta": {"role": "assistant", "content": ""}})
-        for number, call in enumerate(delta.get("tool_calls", ())):
-            call["index"] = number
-        if delta or piece.logprobs:
-            chunks.append(empty | {"delta": delta, "logprobs": _chat_logprobs(piece.logprobs)})
-        return [*chunks, empty | ending] if ending else chunks
+        if (delta := self._fields(update.deltas)) or update.logprobs:
+            chunks.append(empty | {"delta": delta, "logprobs": _chat_logprobs(update.logprobs)})
+        return [*chunks, empty | _ending(update)] if update.finish_reason else chunks
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        fields, ending = self._split(piece := _join(pieces))
+    def whole(self, updates: list[Update]) -> Json:
+        fields = self._fields([delta for update in updates for delta in update.deltas])
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
         content = None if "tool_calls" in fields else ""
         message = {"role": "assistant", "content": content, "refusal": None} | fields
-        logprobs = _chat_logprobs(piece.logprobs)
-        return {"index": piece.index, "message": message, "logprobs": logprobs} | ending
+        rows = [update.logprobs for update in updates if update.logprobs is not None]
+        logprobs = _chat_logprobs([row for some in rows for row in some] if rows else None)
+        last = updates[-1]
+        return {"index": last.index, "message": message, "logprobs": logprobs} | _ending(last)
 
-    def _split(self, piece: Piece) -> tuple[Json, Json]:
-        """The fields of the message that this piece adds to, and those that end the choice."""
-        parts = self._splitter.push(piece.text, last=piece.finish_reason is not None)
-        fields: Json = {"content": parts.content} if parts.content else {}
-        if parts.reasoning:  # Clients know it by either name.
-            fields["reasoning_content"] = fields["reasoning"] = parts.reasoning
-        if parts.tool_calls:
-            fields["tool_calls"] = list(map(_call, parts.tool_calls[: self._most_calls]))
-        if not (reason := piece.finish_reason):
-            return fields, {}
-        ending = {
-            "finish_reason": "tool_calls" if parts.tool_calls and reason == "stop" else reason
-        }
-        return fields, ending if piece.result is None else ending | {
-            "inferlet_result": piece.result
-        }
-
-
-def _join(pieces: list[Piece]) -> Piece:
-    """All the pieces of one choice, as one."""
-    rows = [piece.logprobs for piece in pieces if piece.logprobs is not None]
-    logprobs = [row for some in rows for row in some] if rows else None
-    last = pieces[-1]
-    text = "".join(piece.text for piece in pieces)
-    return Piece(last.index, text, logprobs, last.finish_reason, last.result)
+    def _fields(self, deltas: list[Delta]) -> Json:
+        """Those of the message that they add to."""
+        fields: Json = {}
+        for kind, text in deltas:
+            if kind in ("content", "reasoning"):
+                fields[kind] = fields.get(kind, "") + text
+            elif kind == "call":
+                call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}"}
+                call |= {"type": "function", "function": {"name": text, "arguments": ""}}
+                fields.setdefault("tool_calls", []).append(call)
+                self._calls += 1
+            elif kind == "arguments":
+                ongoing = {"index": self._calls - 1, "function": {"arguments": ""}}
+                fields.setdefault("tool_calls", [ongoing])[-1]["function"]["arguments"] += text
+        if "reasoning" in fields:  # Clients know it by either name.
+            fields["reasoning_content"] = fields["reasoning"]
+        return fields
 
 
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+def _ending(last: Update) -> Json:
+    ending = {"finish_reason": last.finish_reason}
+    return ending if last.piece.result is None else ending | {"inferlet_result": last.piece.result}
 
 
 def _chat_logprobs(rows: list[Row] | None) -> Json | None:
+    return None if rows is None else {"content": logprob_entries(rows), "refusal": None}
+
+
+def logprob_entries(rows: list[Row]) -> list[Json]:
     def entry(token: str, logprob: float | None) -> Json:
-        return {"token": _spelling(token), "logprob": logprob, "bytes": list(bytes.fromhex(token))}
+        return {"token": spelling(token), "logprob": logprob, "bytes": list(bytes.fromhex(token))}
 
-    if rows is None:
-        return None
-    content = [entry(*own) | {"top_logprobs": [entry(*o) for o in others]} for own, *others in rows]
-    return {"content": content, "refusal": None}
+    return [entry(*own) | {"top_logprobs": [entry(*o) for o in others]} for own, *others in rows]
 
 
-def _spelling(token: str) -> str:
+def spelling(token: str) -> str:
     """A part of a character is spelled by its bytes, so that no two such tokens look alike."""
     try:
         return bytes.fromhex(token).decode()

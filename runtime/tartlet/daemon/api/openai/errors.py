@@ -4,29 +4,16 @@ from typing import Any
 
 from fastapi import Response
 
-from tartlet.daemon.api.http import BadParameter, answer
-from tartlet.errors import TartletError, passes_by_itself
+from tartlet.daemon.api.generation.giving import refusal_with, status_of
+from tartlet.daemon.api.http import BadParameter
+from tartlet.errors import TartletError
 
-_STATUS = {
-    "invalid-argument": 400,
-    "bad-arguments": 400,
-    "context-full": 400,
-    "out-of-memory": 400,
-    "limit-exceeded": 400,
-    "denied": 403,
-    "not-found": 404,
-    "no-model": 404,
-    "busy": 503,
-    "internal": 503,
-    "backend-lost": 503,
-    "timeout": 504,
-}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {"context-full": "context_length_exceeded", "no-model": "model_not_found"}
 
 
 def error_body(error: TartletError, status: int | None = None) -> dict[str, Any]:
-    status = status or (429 if passes_by_itself(error) else _STATUS.get(error.kind, 500))
+    status = status or status_of(error)
     usual = "server_error" if status >= 500 else "invalid_request_error"
     code = _CODES.get(error.kind, error.kind.replace("-", "_"))
     fields = {
@@ -39,8 +26,4 @@ def error_body(error: TartletError, status: int | None = None) -> dict[str, Any]
 
 
 def refusal(error: TartletError, status: int | None) -> Response:
-    status = status or _STATUS.get(error.kind, 500)
-    response = answer(error_body(error, status), status)
-    if status == 500:  # The inferlet raised, or was killed. OpenAI's clients would run it again.
-        response.headers["x-should-retry"] = "false"
-    return response
+    return refusal_with(error_body(error, status), status or status_of(error))

@@ -1,76 +1,75 @@
-"""The routes themselves."""
+"""The routes for models, completions, chat and embeddings."""
 
 import struct
 import time
 from base64 import b64encode
-from functools import partial
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
 
 from tartlet.daemon.api import http
 from tartlet.daemon.api.authentication import Who
+from tartlet.daemon.api.generation import answering, names
+from tartlet.daemon.api.generation.chat import ChatBody
+from tartlet.daemon.api.generation.giving import give
+from tartlet.daemon.api.generation.runs import Runs, usage_of
 from tartlet.daemon.api.http import BadParameter, answer
-from tartlet.daemon.api.openai import names, responses, techniques
-from tartlet.daemon.api.openai.answers import CHAT, TEXT, Answer
-from tartlet.daemon.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
-from tartlet.daemon.api.openai.choices import ChatChoice, Json, TextChoice
-from tartlet.daemon.api.openai.responses import NO_422
-from tartlet.daemon.api.openai.runs import Runs, usage_of
-from tartlet.daemon.api.responses import EVENTS
+from tartlet.daemon.api.openai import shapes
+from tartlet.daemon.api.openai.answers import CHAT, TEXT, ChoicesWriter
+from tartlet.daemon.api.openai.bodies import CompletionBody, EmbeddingBody
+from tartlet.daemon.api.openai.choices import ChatChoice, TextChoice
+from tartlet.daemon.api.responses import EVENTS, NO_422, Json
 from tartlet.daemon.core import Daemon
-
-PATHS = ("/v1/models", "/v1/completions", "/v1/chat/", "/v1/embeddings")
 
 
 def openai_routes(daemon: Daemon) -> APIRouter:
-    router = APIRouter(responses=responses.REFUSALS)
+    router = APIRouter(responses=shapes.REFUSALS)
 
     started = int(time.time())
 
     def card(name: str) -> Json:
-        return {"id": name, "object": "model", "created": started, "owned_by": "tartlet"}
+        """With the fields that Anthropic's clients read too."""
+        date = datetime.fromtimestamp(started, UTC).isoformat()
+        theirs = {"type": "model", "display_name": name, "created_at": date, "lifecycle": "active"}
+        return {"id": name, "object": "model", "created": started, "owned_by": "tartlet"} | theirs
 
-    @router.get("/v1/models", response_model=responses.Models)
+    @router.get("/v1/models", response_model=shapes.Models)
     async def list_models(who: Who) -> Response:
-        """The served models, then each as TECHNIQUE@MODEL."""
+        """The served models and adapters, then each model as TECHNIQUE@MODEL."""
         cards = map(card, await names.all_names(daemon, who.tenant))
-        return answer({"object": "list", "data": list(cards)})
+        return answer({"object": "list", "data": list(cards), "has_more": False})
 
-    @router.get("/v1/models/{name:path}", response_model=responses.Model, openapi_extra=NO_422)
+    @router.get("/v1/models/{name:path}", response_model=shapes.Model, openapi_extra=NO_422)
     async def describe_model(who: Who, name: str) -> Response:
         """404 unless a request could name this model."""
         await names.resolve(daemon, who.tenant, name)
         return answer(card(name))
 
     @router.post(
-        "/v1/completions", response_model=responses.Choices, responses=EVENTS, openapi_extra=NO_422
+        "/v1/completions", response_model=shapes.Choices, responses=EVENTS, openapi_extra=NO_422
     )
     async def complete(who: Who, body: CompletionBody, request: Request) -> Response:
         """Continues texts, as OpenAI's route of this name does."""
-        runs = Runs(daemon, who, await names.resolve_plain(daemon, who.tenant, body.model))
-        pieces = runs.choices("openai-completions", body.arguments())
-        return await Answer(TEXT, body, runs, pieces, TextChoice).give(request)
+        target = await names.resolve_plain(daemon, who.tenant, body.model)
+        runs = Runs(daemon, who, target)
+        arguments = body.with_defaults(target.defaults(daemon)).arguments()
+        pieces = runs.choices("openai-completions", arguments)
+        writer = ChoicesWriter(TEXT, body, runs, TextChoice)
+        return await give(request, runs, pieces, writer, body.stream)
 
     @router.post(
         "/v1/chat/completions",
-        response_model=responses.Choices,
+        response_model=shapes.Choices,
         responses=EVENTS,
         openapi_extra=NO_422,
     )
     async def chat(who: Who, body: ChatBody, request: Request) -> Response:
         """Answers a conversation, as OpenAI's route does. The model may be TECHNIQUE@MODEL."""
-        model, technique = await names.resolve(daemon, who.tenant, body.model)
-        runs = Runs(daemon, who, model)
-        if technique:
-            pieces = techniques.choices(runs, technique, body)
-        elif body.inferlet_args:
-            raise BadParameter("inferlet_args", "inferlet_args needs the model TECHNIQUE@MODEL.")
-        else:
-            pieces = runs.choices("openai-chat", body.arguments())
-        new_choice = partial(ChatChoice, body.tool_names(), body.parallel_tool_calls)
-        return await Answer(CHAT, body, runs, pieces, new_choice).give(request)
+        runs, updates = await answering.begin(daemon, who, body)
+        writer = ChoicesWriter(CHAT, body, runs, ChatChoice)
+        return await give(request, runs, updates, writer, body.stream)
 
-    @router.post("/v1/embeddings", response_model=responses.Embeddings, openapi_extra=NO_422)
+    @router.post("/v1/embeddings", response_model=shapes.Embeddings, openapi_extra=NO_422)
     async def embed(who: Who, body: EmbeddingBody, request: Request) -> Response:
         """The unit vectors of the library's `embed`."""
         runs = Runs(daemon, who, await names.resolve_plain(daemon, who.tenant, body.model))

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+from tartlet.daemon.api.generation.names import Target
 from tartlet.daemon.auth.keyring import Caller
 from tartlet.daemon.core import Daemon, Order
 from tartlet.daemon.runs.records import Record
@@ -19,16 +20,21 @@ class Piece:
     text: str
     logprobs: list[Row] | None = None
     finish_reason: str | None = None  # On a choice's last piece.
-    result: Any = None  # A technique's, there too.
+    # The next four are there too.
+    result: Any = None  # A technique's.
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+    tokens: list[int] | None = None  # All, with the prompt's.
+    prompt_tokens: int = 0  # On the first and the last piece of a model's own answer.
 
 
 class Runs:
     """Whoever makes one calls `stop` in the end."""
 
-    def __init__(self, daemon: Daemon, caller: Caller, model: str) -> None:
+    def __init__(self, daemon: Daemon, caller: Caller, target: Target) -> None:
         self._daemon = daemon
         self._caller = caller
-        self._model = model
+        self._target = target
         self._records: list[Record] = []
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
 
@@ -37,18 +43,26 @@ class Runs:
             text = json.dumps(arguments, allow_nan=False)
         except (ValueError, RecursionError) as error:
             raise invalid(f"the request is not valid JSON: {error}.") from None
-        record = await self._daemon.launch(self._caller, ref, Order(text, self._model))
+        record = await self._daemon.launch(self._caller, ref, Order(text, self._target.model))
         self._records.append(record)
         return record
 
     async def launch_own(self, name: str, arguments: dict[str, Any]) -> Record:
-        return await self.launch(self._daemon.catalog.library_ref(name), arguments)
+        """One of the library's that take an adapter."""
+        adapter = {"adapter": self._target.adapter}
+        return await self.launch(self._daemon.catalog.library_ref(name), arguments | adapter)
+
+    async def tokenize(self, **arguments: Any) -> dict[str, Any]:
+        """A guest does it, so that it counts against the tenant's share."""
+        record = await self.launch(self._daemon.catalog.library_ref("openai-tokenize"), arguments)
+        return dict(await record.result())
 
     async def choices(self, name: str, arguments: dict[str, Any]) -> AsyncIterator[list[Piece]]:
         """From one of the library's inferlets that emit pieces."""
         record = await self.launch_own(name, arguments)
         async for _, events in record.read(0, follow=True, paces=True):
             if pieces := [Piece(**json.loads(value)) for type, value in events if type == "output"]:
+                self.prompt_tokens = max(self.prompt_tokens, *(p.prompt_tokens for p in pieces))
                 yield pieces
         self.prompt_tokens = await record.result()
         self.count([record])
@@ -59,12 +73,16 @@ class Runs:
         self.cached_tokens = min(usage["cached_tokens"] for usage in usages)
         self.generated_tokens = sum(usage["generated_tokens"] for usage in usages)
 
+    @property
+    def cached_prompt_tokens(self) -> int:
+        return min(self.cached_tokens, self.prompt_tokens)
+
     def usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.generated_tokens,
             "total_tokens": self.prompt_tokens + self.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": min(self.cached_tokens, self.prompt_tokens)},
+            "prompt_tokens_details": {"cached_tokens": self.cached_prompt_tokens},
         }
 
     def stop(self) -> None:

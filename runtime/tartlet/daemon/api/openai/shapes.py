@@ -17,8 +17,6 @@ class OpenAIRefusal(BaseModel):
 
 
 REFUSALS = refusals(OpenAIRefusal, 400, 401, 403, 404, 413, 429, 500, 503, 504)
-# FastAPI lists a 422 for each route with parameters, but these routes refuse them with 400.
-NO_422: Json = {"responses": {"422": None}}
 
 
 class Model(BaseModel):
@@ -47,3 +45,41 @@ class Embeddings(BaseModel):
     model: str
     data: list[Json]
     usage: Json
+
+
+class ModelResponse(BaseModel):
+    id: str
+    object: str
+    created_at: int
+    model: str
+    status: str
+    output: list[Json]
+    usage: Json
+
+
+class Deleted(BaseModel):
+    id: str
+    object: str
+    deleted: bool
+
+
+class Items(BaseModel):
+    object: str
+    data: list[Json]
+    has_more: bool
+
+
+class InputTokens(BaseModel):
+    object: str
+    input_tokens: int
+
+
+class Tokenized(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(BaseModel):
+    prompt: str

@@ -1,0 +1,109 @@
+"""What the `model` of a request means: MODEL or an adapter, maybe after TECHNIQUE@."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from tartlet.daemon.api.http import BadParameter
+from tartlet.daemon.catalog import Inferlet
+from tartlet.daemon.core import Daemon
+from tartlet.errors import TartletError
+from tartlet.naming import find_model
+
+
+class Target(NamedTuple):
+    model: str
+    adapter: str | None
+    technique: Inferlet | None
+
+    def defaults(self, daemon: Daemon) -> dict[str, float]:
+        """For the sampling fields that a request leaves out."""
+        info = daemon.backends[self.model].info
+        return dict(info.sampling_defaults) if info and daemon.settings.generation_defaults else {}
+
+
+async def resolve(daemon: Daemon, tenant: str, name: str) -> Target:
+    await daemon.loaded()
+    try:
+        ref, model, adapter = _split(daemon, name)
+        technique = await daemon.catalog.find(tenant, ref) if ref else None
+    except TartletError as error:
+        if error.kind == "not-found":
+            raise TartletError("no-model", error.message) from None
+        raise
+    if technique and not _takes_messages(technique):
+        message = f"{ref} can't answer a chat: its main has no argument `messages`."
+        raise BadParameter("model", message)
+    return Target(model, adapter, technique)
+
+
+async def resolve_plain(daemon: Daemon, tenant: str, name: str) -> Target:
+    if (target := await resolve(daemon, tenant, name)).technique:
+        routes = "/v1/chat/completions, /v1/responses and /v1/messages"
+        raise BadParameter("model", f"TECHNIQUE@MODEL works only with {routes}.")
+    return target
+
+
+async def all_names(daemon: Daemon, tenant: str) -> list[str]:
+    """The models, the adapters, then each model with each technique that needs only messages."""
+    techniques = [
+        inferlet.name
+        for inferlet in await daemon.catalog.all(tenant)
+        if _takes_messages(inferlet)
+        and inferlet.description["parameters"].get("required") in (None, [], ["messages"])
+    ]
+    models = list(daemon.backends)
+    adapters = []
+    for model, adapter in _adapters(daemon):
+        adapters.append(f"{model}+{adapter}")
+        with suppress(TartletError):
+            if _split(daemon, adapter) == ("", model, adapter):
+                adapters.append(adapter)
+    return models + adapters + [f"{name}@{model}" for model in models for name in techniques]
+
+
+def _split(daemon: Daemon, name: str) -> tuple[str, str, str | None]:
+    """A folder's path may hold an @ or a +, and NAME@DIGEST holds an @. Models come first."""
+    parts = name.split("@")
+    cuts = [("@".join(parts[:n]), "@".join(parts[n:])) for n in range(min(3, len(parts)))]
+    cuts.append(("@".join(parts[:-1]), parts[-1]))
+    served = list(daemon.backends)
+    for ref, rest in cuts:
+        with suppress(TartletError):
+            return ref, find_model(rest, served), None
+    for ref, rest in cuts:
+        if found := _with_adapter(daemon, rest):
+            return ref, *found
+    return cuts[-1][0], find_model(parts[-1], served), None
+
+
+def _with_adapter(daemon: Daemon, name: str) -> tuple[str, str] | None:
+    base, plus, adapter = name.rpartition("+")
+    models = [model for model, each in _adapters(daemon) if each == adapter]
+    if not plus:
+        if len(models) > 1:
+            message = f"the adapter {adapter} fits several models. Name one: {models[0]}+{adapter}."
+            raise BadParameter("model", message)
+        return (models[0], adapter) if models else None
+    try:
+        model = find_model(base, list(daemon.backends))
+    except TartletError:
+        return None
+    if model not in models:
+        own = ", ".join(each for its, each in _adapters(daemon) if its == model) or "none"
+        raise TartletError("not-found", f"{model} has no adapter {adapter!r}. It has: {own}.")
+    return model, adapter
+
+
+def _adapters(daemon: Daemon) -> list[tuple[str, str]]:
+    """Each model with each adapter that fits it."""
+    infos = {model: backend.info for model, backend in daemon.backends.items() if backend.info}
+    return [
+        (model, adapter)
+        for model, info in infos.items()
+        for adapter, misfit in sorted(info.adapters.items())
+        if not misfit
+    ]
+
+
+def _takes_messages(inferlet: Inferlet) -> bool:
+    return "messages" in inferlet.description["parameters"].get("properties", {})

@@ -1,0 +1,179 @@
+"""The body of /v1/responses, and its translation to the inner request."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tartlet.daemon.api.generation.bodies import Body, Count, Part, StreamOptions
+from tartlet.daemon.api.generation.chat import ChatBody, Conversing, Effort, Verbosity
+from tartlet.daemon.api.http import BadParameter
+from tartlet.daemon.api.responses import Json
+
+LOGPROBS = "message.output_text.logprobs"
+_FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
+
+
+class Reasoning(Part):
+    # Reasoning is given whole, so there is no summary.
+    harmless: ClassVar[set[str]] = {"summary", "generate_summary"}
+
+    effort: Effort | None = None
+    context: Literal["auto"] = "auto"
+    mode: Literal["standard"] = "standard"
+
+
+class Text(Part):
+    format: dict[str, Any] = {"type": "text"}
+    verbosity: Verbosity | None = None
+
+
+class ResponseBody(Conversing):
+    harmless: ClassVar[set[str]] = Body.harmless - {"metadata", "store"} | {
+        "client_metadata",
+        "max_tool_calls",  # It counts only those of built-in tools.
+    }
+    advice: ClassVar[dict[str, str]] = {
+        "conversation": " Use previous_response_id.",
+        "max_tokens": " Use max_output_tokens.",
+        "messages": " Use input.",
+        "response_format": " Use text.format.",
+    }
+
+    input: str | list[dict[str, Any]] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: dict[str, str] = Field({}, max_length=16)
+    max_output_tokens: Count | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: Any = Field("auto", description="auto, none, required, a function, or several.")
+    parallel_tool_calls: bool = True
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    include: list[str] = []
+    top_logprobs: int = Field(0, ge=0, le=100)
+    stream_options: StreamOptions = StreamOptions()
+    truncation: Literal["auto", "disabled"] = Field("disabled", description="Nothing is ever cut.")
+    background: Literal[False] = False
+
+    def items(self) -> list[Json]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input
+
+    def chat(self, items: list[Json]) -> ChatBody:
+        """`items` are the whole conversation's, with no reference left."""
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not (messages := system + _messages(items)):
+            raise BadParameter("input", "input is missing, or has no message.")
+        has_logprobs = LOGPROBS in self.include or self.top_logprobs > 0
+        return self._chat(
+            messages=messages,
+            max_tokens=self.max_output_tokens,
+            tools=[_tool(tool, n) for n, tool in enumerate(self.tools)] or None,
+            tool_choice=None if self.tool_choice == "auto" else _tool_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=_response_format(self.text.format),
+            verbosity=self.text.verbosity,
+            reasoning_effort=self.reasoning.effort,
+            logprobs=has_logprobs,
+            top_logprobs=self.top_logprobs,
+        )
+
+    def echo(self) -> Json:
+        """The fields that a response repeats."""
+        same = {"model", "instructions", "previous_response_id", "store", "metadata", "tools"}
+        same |= {"max_output_tokens", "tool_choice", "parallel_tool_calls", "temperature", "top_p"}
+        same |= {"text", "top_logprobs", "truncation", "background"}
+        reasoning = {"effort": self.reasoning.effort, "summary": None}
+        return self.model_dump(include=same) | {"reasoning": reasoning}
+
+
+def _messages(items: list[Json]) -> list[Json]:
+    """The items of one answer become one message."""
+    messages: list[Json] = []
+
+    def answer(lacking: str) -> Json:
+        """The assistant's last message, if this can still be added to it."""
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or any(map(last.get, lacking.split())):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for number, item in enumerate(items):
+        place = f"item {number} of the conversation"
+        match {"type": "message"} | item:
+            case {"type": "message", "role": "assistant", "content": content}:
+                answer(lacking="content")["content"] = _text(content, place)
+            case {"type": "message", "role": "user" | "system" | "developer", "content": content}:
+                messages.append({"role": item["role"], "content": _text(content, place)})
+            case {"type": "reasoning"}:
+                if text := _text(item.get("content") or item.get("summary") or "", place):
+                    message = answer(lacking="reasoning_content content tool_calls")
+                    message["reasoning_content"] = text
+            case {"type": "function_call", "call_id": str(id), "name": str(), "arguments": str()}:
+                function = {"name": item["name"], "arguments": item["arguments"]}
+                answer(lacking="").setdefault("tool_calls", []).append(
+                    {"id": id, "function": function}
+                )
+            case {"type": "function_call_output", "call_id": str(id), "output": output}:
+                messages.append(
+                    {"role": "tool", "tool_call_id": id, "content": _text(output, place)}
+                )
+            case {"type": kind}:
+                raise BadParameter(
+                    "input",
+                    f"{place}, of the type {kind!r:.40}, must be a message with role and content, "
+                    "reasoning, a function_call with call_id, name and arguments, or a "
+                    "function_call_output with call_id and output.",
+                )
+    return messages
+
+
+def _text(content: Any, place: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [None]:
+        match part:
+            case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                message = f"{place} has a part that is not text. Models take only text."
+                raise BadParameter("input", message)
+    return "\n".join(texts)
+
+
+def _tool(tool: Json, number: int) -> Json:
+    if tool.get("type") != "function" or not isinstance(tool.get("name"), str):
+        shape = '{"type": "function", "name": ..., "parameters": ...}'
+        raise BadParameter(
+            "tools", f"tools[{number}] must be {shape}. There are no built-in tools."
+        )
+    function = {key: tool[key] for key in _FUNCTION_FIELDS if tool.get(key) is not None}
+    return {"type": "function", "function": function}
+
+
+def _tool_choice(choice: Any) -> Any:
+    match choice:
+        case {"type": "function", "name": name}:
+            return {"type": "function", "function": {"name": name}}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            allowed = {"mode": mode, "tools": list(map(_tool_choice, tools))}
+            return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice
+
+
+def _response_format(form: Json) -> Json | None:
+    match form:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return form
+        case {"type": "json_schema", "schema": dict()}:
+            return {"type": "json_schema", "json_schema": form}
+    raise BadParameter(
+        "text",
+        'text.format must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "name": ..., "schema": {...}}.',
+    )

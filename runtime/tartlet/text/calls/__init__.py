@@ -1,0 +1,1 @@
+"""Tool calls: the forms that models write them in, how they are read, and their grammars."""
