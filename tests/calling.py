@@ -12,6 +12,8 @@ from tokenizers import Tokenizer
 
 import tiny
 from tartlet.text.calls.grammar import tool_grammar
+from tartlet.text.chat import ChatEncoder
+from tartlet.text.codec import Codec
 from tartlet.text.grammar import from_lark
 from tartlet.text.messages import plain_messages, schemas_of
 from tartlet.text.replies import ReplyReader, parts_of, split_reply
@@ -54,6 +56,13 @@ class Family:
 
     def render(self, messages, **variables):
         return self.template.render(plain_messages(messages), variables)
+
+    def encode(self, messages, **variables):
+        codec = Codec(self.tokenizer.to_str(), self.tokenizer.get_vocab_size())
+        return ChatEncoder(codec, self.template, None).encode(plain_messages(messages), variables)
+
+    def encoded_text(self, messages, **variables):
+        return self.tokenizer.decode(self.encode(messages, **variables), False)
 
     def written(self, calls, tools=TOOLS):
         """As the template writes them, with what ends the turn."""

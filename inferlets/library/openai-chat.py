@@ -32,7 +32,8 @@ async def main(
     adapter: str | None = None,
     reasonings: Annotated[list[list[str]] | None, "the marks that models reason between"] = None,
     budget: Annotated[int | None, "the most tokens of reasoning"] = None,
-    previous: Annotated[list[int] | None, "tokens to keep; the last piece then has all"] = None,
+    previous: Annotated[list[int] | None, "tokens that the prompt may start with"] = None,
+    detailed: Annotated[bool, "the last piece has all tokens, and those of reasoning"] = False,
 ) -> int:
     variables = {"add_generation_prompt": True} | (template or {})
     root = Context(adapter=adapter)
@@ -62,7 +63,7 @@ async def main(
             last = {"finish_reason": reply.finish_reason, "prompt_tokens": len(root)}
             if isinstance(reply.stopped_by, str):
                 last["stop_string"] = reply.stopped_by
-            if previous is not None:
+            if detailed:
                 last |= {"tokens": context.tokens, "reasoning_tokens": choice.reasoning_tokens()}
         emit({"index": index, "text": "", **last})
 

@@ -12,7 +12,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import agents
-from agents_kit import Verdict
+from agents_kit import HELLO, Verdict
 
 agents.set_tracing_disabled(True)
 pydantic_ai.Agent.instrument_all(False)
@@ -35,6 +35,14 @@ def with_client(callers_daemon):
         return asyncio.run(connected())
 
     return run
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner(claude, caller, stream):
+    request = {"model": f"agent@{caller.name}", "max_tokens": 999, "messages": HELLO}
+    tools = [anthropic.beta_tool(weather)]
+    runner = claude.beta.messages.tool_runner(**request, tools=tools, stream=stream)
+    assert runner.until_done().content[0].text == "It is sunny in Zürich."
 
 
 def test_the_openai_agents_sdk(with_client, caller):

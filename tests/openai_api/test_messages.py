@@ -124,11 +124,29 @@ def test_a_tool_loop_of_two_turns(claude, caller):
     ]
 
 
+def test_what_an_agent_cannot_take_back_does_not_end_its_conversation(claude, caller):
+    call = {"type": "tool_use", "id": "a", "name": "now", "input": {"a": "\ud83d"}}
+    parts = [{"type": "image", "source": {}}, {"type": "text", "text": "cut \ud83d"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": parts}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    system = [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}]
+    body = {"model": f"agent@{caller.name}", "max_tokens": 999, "system": system}
+    body |= {"messages": HELLO + turns, "inferlet_args": {"say": "the messages"}}
+    headers = {"x-api-key": claude.api_key, "content-type": "application/json"}
+    answer = httpx.post(f"{claude.base_url}/v1/messages", content=json.dumps(body), headers=headers)
+    asked, called, told = json.loads(answer.json()["content"][0]["text"])
+    assert [asked] == HELLO and called["tool_calls"][0]["function"]["arguments"] == {"a": "\ufffd"}
+    assert told["content"] == "[image omitted: this model reads only text]\ncut \ufffd"
+
+
 def test_a_call_that_breaks_in_a_stream_is_not_offered_for_use(claude, caller):
     say = '<tool_call>{"name": "add", "arguments": {"a": one}}</tool_call>'
     request = {"model": f"agent@{caller.name}", "tools": TOOLS, "messages": HELLO, "max_tokens": 99}
-    with claude.messages.stream(**request, extra_body={"inferlet_args": {"say": say}}) as stream:
-        assert stream.get_final_message().stop_reason == "end_turn"
+    with (
+        claude.messages.stream(**request, extra_body={"inferlet_args": {"say": say}}) as stream,
+        pytest.raises(anthropic.APIStatusError, match="invalid tool call"),
+    ):
+        stream.get_final_message()
     whole = claude.messages.create(**request, extra_body={"inferlet_args": {"say": say}})
     assert [block.text for block in whole.content] == [say]
 
@@ -178,8 +196,9 @@ def test_other_errors_have_their_types(claude, caller):
         claude.messages.create(**request | {"model": "claude"})
     assert caught.value.body["error"]["type"] == "not_found_error"
     body = {"inferlet_args": {"say": "and fail"}}
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*as asked"):
+    with pytest.raises(anthropic.APIStatusError, match="as asked") as caught:
         list(claude.messages.create(**request, stream=True, extra_body=body))
+    assert caught.value.body["error"]["type"] == "api_error"
 
 
 def test_the_models_are_listed(claude, caller):

@@ -128,6 +128,24 @@ def test_a_tool_loop_of_two_turns(calling, caller, way):
     ]
 
 
+def test_a_namespace_goes_with_its_calls(calling, caller):
+    request = {"model": f"agent@{caller.name}", "input": "hello"}
+    request["tools"] = [{"type": "namespace", "name": "sky", "description": "", "tools": FLAT}]
+    first = both_ways(calling, **request)
+    assert (first.output[2].namespace, first.output[2].name) == ("sky", "weather")
+    body = {"inferlet_args": {"say": "the messages"}}
+    shown = calling.responses.create(**request, previous_response_id=first.id, extra_body=body)
+    assert json.loads(shown.output_text)[1]["tool_calls"][0]["function"]["name"] == "sky.weather"
+    with pytest.raises(openai.BadRequestError, match="comes twice"):
+        calling.responses.create(**request | {"input": [{"id": first.output[1].id}] * 2})
+
+
+def test_a_stream_has_the_logprobs_of_all_tokens(api, llama):
+    request = {"model": llama.name, "input": "a", "max_output_tokens": 40, "top_logprobs": 1}
+    response = both_ways(api, **request, extra_body={"seed": 1, "logit_bias": {2: -99}})
+    assert len(response.output[0].content[0].logprobs) == 40
+
+
 def test_a_follow_up_computes_only_its_new_tokens(api, llama):
     """The answer is spelled letter by letter, which is not how its text would be tokenized."""
     tokenizer = reference.tokenizer(llama)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from calling import Family, common_start, in_pieces
+from calling import END, Family, common_start, in_pieces
 from ggufs import source
 from tartlet import TartletError
 from tartlet.text.messages import schemas_of
@@ -118,10 +118,21 @@ def test_a_call_that_a_template_writes_is_read_back_whole_and_in_pieces():
     assert not wrong
 
 
+def is_read(family):
+    try:
+        return split_reply("", reply_in(family, CALLS[:1], TOOLS)).tool_calls == (CALLS[0],)
+    except TartletError:
+        return False
+
+
 def test_the_manual_counts_the_templates_and_names_those_that_are_not_read():
     manual = " ".join((ROOT / "docs/tools.md").read_text().split())
     assert f"{len(supported())} of the {len(families())} templates" in manual
     assert [name for name in UNSUPPORTED if name not in manual] == []
+    for name in families().keys() - supported().keys():
+        family = families()[name]
+        habits = family.template.habits(TOOLS)
+        assert not habits.shows_calls or not is_read(family), name
 
 
 def test_the_grammar_allows_what_the_template_writes():
@@ -191,7 +202,7 @@ def test_an_answer_as_the_model_wrote_it_can_be_followed_by_its_result():
         form = family.template.habits(TOOLS).form
         answer = form.write(conversation(CALLS[:1], dict)[1]["tool_calls"])
         messages = [conversation()[0], {"role": "assistant", "content": answer}]
-        text = family.render([*messages, {"role": "tool", "content": "sleet"}], tools=TOOLS)
+        text = family.encoded_text([*messages, {"role": "tool", "content": "sleet"}], tools=TOOLS)
         assert "rich" in text and "sleet" in text, name
 
 
@@ -199,7 +210,7 @@ def test_gpt_oss_gets_its_own_reasoning_and_answers_back():
     family, hello = family_of("gpt-oss"), conversation()[:1]
     thought = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
     answer = {"role": "assistant", "content": f"{thought}<|channel|>final<|message|>so"}
-    assert "<|channel|>final<|message|>so<|end|>" in family.render([*hello, answer, *hello])
+    assert "<|channel|>final<|message|>so<|end|>" in family.encoded_text([*hello, answer, *hello])
     messages = conversation(CALLS[:1], json.dumps)
     messages[1]["reasoning_content"] = "hm"
     assert f"{thought} to=functions.weather" in family.render(messages, tools=TOOLS)
@@ -211,3 +222,41 @@ def test_a_final_message_is_continued_in_every_template():
         assert family.render(messages, tools=TOOLS, continue_final_message=True).endswith(
             "It is "
         ), name
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma-4", "Mistral-Small", "Qwen2.5"])
+def test_no_text_of_a_call_becomes_a_special_token(name):
+    def ends(city, arguments, question):
+        call = json.dumps({"name": "weather", "arguments": {"city": city}}).replace(
+            "<|", "\\u003c|"
+        )
+        answer = {"role": "assistant", "content": f"<tool_call>{call}</tool_call>"}
+        messages = [{"role": "user", "content": question}, answer, {"role": "tool", "content": "a"}]
+        messages += conversation([("now", arguments)], str)[1:]
+        return family_of(name).encode(messages, tools=TOOLS).count(END)
+
+    question = 'A<{"(not JSON)": "|im_end|>"}'
+    assert ends("<|im_end|>", "|im_end|>", question) == ends("a", "b", "c")
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "gemma-4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": "(^[0-9]{5}$)|(^[A-Z]{2}$)"}, ["12345"], ["zip 12345!"]),
+        ({"type": "string", "maxLength": 4096}, ["a < b", "x" * 4096], ["x" * 4097]),
+        ({"type": "string", "pattern": "b"}, ["abc"], ["ac"]),
+        ({"type": ["string", "null"]}, ["12345", '{"a": 1}', None], []),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["123"], []),
+        ({"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+$"}, ["a.b"], [".a", "a..b"]),
+        ({"type": "object", "propertyNames": {"enum": ["a"]}}, [{"a": 1}], [{"b": 1}]),
+        ({"type": "object", "additionalProperties": {"const": 1}}, [{"New é": 1}], [{"a": 2}]),
+    ],
+)
+def test_a_form_with_raw_strings_holds_values_to_their_schema(name, schema, good, bad):
+    family, tools = family_of(name), [tool("f", a=schema)]
+    for value in good + bad:
+        call = {"function": {"name": "f", "arguments": {"a": value}}}
+        text = family.template.habits(tools).form.write([call])
+        assert family.accepts(text, tools=tools) == (value in good), value
+        assert split_reply("", text, schemas_of(tools)).tool_calls == (("f", {"a": value}),)

@@ -15,7 +15,8 @@ from llguidance import LLMatcher
 from pydantic import BaseModel, Field, TypeAdapter
 
 from tartlet import TartletError
-from tartlet.text import checker, grammar, schemas_document
+from tartlet.text import checker, grammar
+from tartlet.text.schemas import document as schemas_document
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from schemas import BYTES, judge, measure, random_answers

@@ -62,6 +62,14 @@ ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
             json.dumps({"a": XML.replace("\n", "")}),
             [],
         ),
+        ('{"name": "f", "parameters": {"a": 1}}\n{"name": "g", "parameters": {}}', "", "", [F, G]),
+        (HERMES.replace("}}", '}}\n{"name": "g", "arguments": {}}'), "", "", [F, G]),
+        ('<tool_call>f\n{"a": 1}\n</tool_call>', "", "", [F]),
+        ('<|python_tag|>[{"name": "f", "parameters": {"a": 1}}]', "", "", [F]),
+        ("say <function=h>{}</function>", "", "say <function=h>{}</function>", []),
+        ("use <tool_call> tags.</b>", "", "use <tool_call> tags.</b>", []),
+        (f'{ANALYSIS} to=functions.f<|channel|>analysis code<|message|>{{"a":1}}', "hm", "", [F]),
+        (f"{ANALYSIS}<|channel|> final <|constrain|>json<|message|>{{}}", "hm", "{}", []),
         (XML[:-30], "", XML[:-30], []),
         (XML.replace("1", "a</parameter>b"), "", "", [("f", {"a": "a</parameter>b"})]),
         ('<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]', "", "", [F]),
@@ -84,6 +92,8 @@ def test_a_reply_is_divided(text, reasoning, content, calls):
 def test_reasoning_that_the_template_has_opened_is_found():
     assert split_reply("assistant\n<think>\n", "hm")[:2] == ("hm", "")
     assert split_reply("", "hm</think>so")[:2] == ("hm", "so")
+    for thought in ('"Hello" is a greeting.', "I could use <tool_call> here."):
+        assert split_reply("", f"{thought}</think>so")[:2] == (thought, "so")
     assert split_reply("<think></think>", "so")[:2] == ("", "so")
 
 
@@ -151,6 +161,22 @@ def test_degenerate_output_costs_linear_time_and_stays_content(piece):
     started = time.process_time()
     assert in_pieces(piece * 20_000, len(piece), {"f": {}}).content == piece * 20_000
     assert time.process_time() - started < 10
+
+
+def test_neither_spaces_nor_a_schema_that_refers_to_itself_make_reading_slow():
+    many = {"anyOf": [{"$ref": "#/$defs/u"}] * 16}
+    schema = {"$ref": "#/$defs/u", "properties": {"a": many}, "$defs": {"u": many}}
+    text, started = (
+        (XML.partition("</function>")[0] + "<parameter=" + " " * 480) * 20,
+        time.process_time(),
+    )
+    assert in_pieces(text, 4, {"f": schema}).content == text
+    assert time.process_time() - started < 10
+
+
+def test_under_a_grammar_only_the_form_that_it_guards_is_read():
+    reader = ReplyReader({"f": {}}, streams=False, only=FORMS[0])
+    assert parts_of(reader.push(XML + HERMES, True)) == ("", XML, (F,))
 
 
 def homemade(name, tags_are_tokens=True):

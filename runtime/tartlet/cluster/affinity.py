@@ -7,6 +7,8 @@ from typing import Any
 
 import xxhash
 
+from tartlet.daemon.api.anthropic.body import BILLING_HEADER
+
 PROMPT_FIELDS = ("args", "system", "instructions", "messages", "prompt", "input")
 BLOCK = 128
 LONG_PREFIX = 256
@@ -42,7 +44,7 @@ def keys_of(tenant: str, session: str | None, body: bytes) -> list[int]:
 def _leaves(value: Any) -> Iterator[str]:
     """Texts and lists of tokens. Other values are options, on which no KV depends."""
     if isinstance(value, str):
-        yield value
+        yield "" if value.startswith(BILLING_HEADER) else value
     elif isinstance(value, list) and value and isinstance(value[0], int):
         yield ",".join(map(str, value[:MOST_CHARACTERS]))
     elif isinstance(value, list | dict):

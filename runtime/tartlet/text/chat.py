@@ -21,7 +21,8 @@ class ChatEncoder:
         self._special_tokens = frozenset(codec.special.values())
 
     def encode(self, messages: list[Any], variables: dict[str, Any]) -> list[int]:
-        text = self._template.render(messages, variables)
+        messages = self._template.divide(messages, variables)
+        text = self._template.render_divided(messages, variables)
         # Rendered again with each spelling of a special token broken by a mark, the special tokens
         # that remain are the template's own. Breaking them one character in also catches a spelling
         # that is split over two strings which the template joins.
@@ -31,7 +32,7 @@ class ChatEncoder:
             tokens = self._codec.encode(text, special=True)
         else:
             tokens = self._encode_marked(
-                self._template.render(marked_messages, marked_variables), mark
+                self._template.render_divided(marked_messages, marked_variables), mark
             )
         if self._bos is not None and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)

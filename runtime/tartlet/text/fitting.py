@@ -32,18 +32,15 @@ def fit_messages(messages: list[Message], tools: Any, habits: Habits) -> list[Me
     """`messages` are plain. The template is asked only about what they hold."""
     if any(m["role"] == "system" for m in messages[1:]) and not habits.shows_later_system_messages:
         messages = _with_one_system_message(messages)
-    messages = list(_with_answers_divided(messages, tools, habits))
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
         messages = _with_calls_fitted(messages, habits)
     if any("reasoning_content" in message for message in messages) and habits.form in GPT_OSS:
         messages = list(map(_with_thinking, messages))
     if tools and isinstance(tools, list) and not habits.shows_tools:
         messages = _with_tools_described(messages, tools, habits)
-    ends_with_result = messages and (messages[0]["role"], messages[-1]["role"]) == (
-        "system",
-        "tool",
-    )
-    if ends_with_result and not habits.shows_system_message_with_results:
+    ends_with_result = bool(messages) and messages[-1]["role"] == "tool"
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    if has_system and ends_with_result and not habits.shows_system_message_with_results:
         messages = _with_system_message_in_last_question(messages)
     return messages
 
@@ -78,7 +75,7 @@ def _joined(messages: list[Message]) -> Message:
     return messages[0] | {"content": "\n\n".join(str(message["content"]) for message in messages)}
 
 
-def _with_answers_divided(messages: list[Message], tools: Any, habits: Habits) -> Iterator[Message]:
+def divide_answers(messages: list[Message], tools: Any, habits: Habits) -> Iterator[Message]:
     """An inferlet's conversation has each answer as the model wrote it, in one text."""
     for message, following in zip(messages, [*messages[1:], {}], strict=False):
         text = str(message["content"])
@@ -101,7 +98,11 @@ def _takes_text(habits: Habits) -> bool:
 
 def _with_calls_fitted(messages: list[Message], habits: Habits) -> list[Message]:
     calls = (call for message in messages for call in message.get("tool_calls", ()))
-    if habits.form.family == "Mistral" or not all("id" in call for call in calls):
+    results = (message for message in messages if message["role"] == "tool")
+    has_ids = all("id" in call for call in calls) and all(
+        "tool_call_id" in each for each in results
+    )
+    if habits.form.family == "Mistral" or not has_ids:
         messages = _with_short_ids(messages)
     has_several = any(len(message.get("tool_calls", ())) > 1 for message in messages)
     if has_several and habits.shows_calls and not habits.shows_several_calls:

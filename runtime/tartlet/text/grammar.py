@@ -8,8 +8,8 @@ from llguidance import LLMatcher
 from tartlet.errors import invalid
 from tartlet.files import parse_json
 from tartlet.text import checker
-from tartlet.text.schemas import Rewriter
-from tartlet.text.schemas_faults import mend
+from tartlet.text.schemas.faults import mend
+from tartlet.text.schemas.rewriting import Rewriter
 from tartlet_backend.process.panics import panics_as_value_errors
 
 # With free whitespace, a model can pad a document for ever.

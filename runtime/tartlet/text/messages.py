@@ -1,5 +1,7 @@
 """Messages as OpenAI's clients write them."""
 
+import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +12,8 @@ Message = dict[str, Any]
 # The only key of arguments whose text is no JSON object. A model may write such a call, and the
 # conversation must go on.
 UNREADABLE = "(not JSON)"
+# Of surrogates, as a model's escape or a result that JavaScript has cut may hold.
+_HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
 def plain_messages(messages: Any) -> list[Message]:
@@ -42,6 +46,8 @@ def plain_call(call: Any) -> dict[str, Any]:
         arguments = _arguments_in(arguments)
     if not isinstance(function["name"], str) or not isinstance(arguments, dict):
         raise TypeError
+    if _HALF_PAIR.search(text := json.dumps(arguments, ensure_ascii=False)):
+        arguments = json.loads(_HALF_PAIR.sub("\ufffd", text))
     named = {"id": call["id"]} if "id" in call else {}
     return named | {
         "type": "function",
@@ -62,6 +68,8 @@ def _plain(given: Message, place: str) -> Message:
         message["role"] = "system"
     if isinstance(parts := message.setdefault("content", ""), list):
         message["content"] = "\n".join(_text_of(part, place) for part in parts)
+    if message["role"] == "tool" and isinstance(message["content"], str):
+        message["content"] = _HALF_PAIR.sub("\ufffd", message["content"])
     if isinstance(message.get("refusal"), str) and not message["content"]:
         message["content"] = message.pop("refusal")
     if calls := message.pop("tool_calls", None):

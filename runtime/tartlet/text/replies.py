@@ -4,10 +4,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
-from tartlet.text.calls.arguments import NoCall, Values, compiled, expect, read_arguments
+from tartlet.text.calls.arguments import (
+    NoCall,
+    Values,
+    arguments_end,
+    compiled,
+    expect,
+    read_arguments,
+)
 from tartlet.text.calls.forms import (
     CHANNELS,
     FORMS,
@@ -25,10 +32,23 @@ from tartlet.text.cursor import Cursor, Waits, marks
 Kind = Literal["reasoning", "content", "call", "arguments", "called", "broken"]
 _OPENINGS = {reasoning.opening: reasoning for reasoning in REASONINGS}
 _CALL_MARKS = marks(*{form.mark for form in FORMS} - {"{"})
-_CHANNEL_MARKS = marks(*(form.mark for form in GPT_OSS))
-_CHANNEL_FRAME = marks(*CHANNELS, "<|channel|>commentary<|message|>", "<|call|>", "<|return|>")
+_CHANNEL_STARTS = marks(*(form.mark for form in GPT_OSS))
+_CHANNEL_ENDS = (CHANNELS.closing, "<|call|>", "<|return|>")
+_CHANNEL_MARKS = marks("<|channel|>", "<|start|>", *_CHANNEL_ENDS)
+_ANALYSIS = compiled("<|channel|>analysis$TYPE<|message|>")
+_NO_TEXT = [
+    compiled(text)
+    for text in (
+        *_CHANNEL_ENDS,
+        CHANNELS.gap,
+        "<|channel|>final$TYPE<|message|>",
+        "<|channel|>commentary$TYPE<|message|>",
+    )
+]
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_BARE_CALL = re.compile(r'\s*\{\s*"(?:(name|arguments|parameters|type|id)"|[^"]*")|\s*\{\s*[^"\s]')
+# An object's first key, or what shows that it has none. The group is a key that a call may have.
+_FIRST_KEY = re.compile(r'\s*+\{\s*+(?:"(name|arguments|parameters|type|id)"|"[^"]*+"|[^"])')
+_ANOTHER_OBJECT = re.compile(r"\s*+[,;]?(?=\s*+\{)")
 
 
 class Delta(NamedTuple):
@@ -58,10 +78,19 @@ def split_reply(before: str, text: str, schemas: Mapping[str, Any] | None = None
     parts = read(opened)
     # The reasoning may also have been opened further back, but not in a call or in JSON.
     lead, closing, _ = parts.content.partition(THINK.closing)
-    is_data = lead.lstrip().startswith(("{", "[", '"')) or _CALL_MARKS.pattern.search(lead)
-    if closing and not opened and not is_data and THINK.opening not in text.partition(closing)[0]:
+    is_opened = opened or THINK.opening in text.partition(THINK.closing)[0]
+    if closing and not is_opened and not _goes_on_as_data(lead, parts.content):
         return read(THINK.opening)
     return parts
+
+
+def _goes_on_as_data(lead: str, content: str) -> bool:
+    """Whether the content's start ends within a broken call, or within a JSON value."""
+    if any(_head(form, form.opening).search(lead) for form in FORMS if form.mark != "{"):
+        return True
+    with suppress(ValueError, RecursionError):
+        return json.JSONDecoder().raw_decode(content.lstrip())[1] > len(lead.lstrip())
+    return lead.lstrip().startswith('{"')
 
 
 def parts_of(deltas: Sequence[Delta]) -> Parts:
@@ -86,10 +115,18 @@ class ReplyReader:
 
     With no tools nothing is a call, and JSON without a mark calls only one of them; `any_tool`
     lifts both. If it `streams`, a call is given while it is written. Otherwise it is given once it
-    is whole, and a broken one is content.
+    is whole, and a broken one is content. With `only`, it reads just that form, as a grammar that
+    guards it needs.
     """
 
-    def __init__(self, schemas: Mapping[str, Any], streams: bool, any_tool: bool = False) -> None:
+    def __init__(
+        self,
+        schemas: Mapping[str, Any],
+        streams: bool,
+        any_tool: bool = False,
+        only: Form | None = None,
+    ) -> None:
+        self._forms = FORMS if only is None else (only,)
         self._schemas = schemas
         self._streams = streams
         self._any_tool = any_tool
@@ -120,9 +157,10 @@ class ReplyReader:
 
     def _reply(self) -> Waits[None]:
         cursor = self._cursor
-        if (yield from cursor.peek(_CHANNEL_MARKS)):
+        if (yield from cursor.peek(_CHANNEL_STARTS)):
             return (yield from self._channels())
         if opening := (yield from cursor.peek(marks(*_OPENINGS))):
+            cursor.skip(opening)
             yield from self._reasoning(_OPENINGS[opening])
         if not self._reads_calls:
             yield from cursor.up_to(marks(), self._content, trims=False)
@@ -130,25 +168,31 @@ class ReplyReader:
         if (yield from cursor.peek(marks("{"))):
             yield from self._json_answer()
         while mark := (yield from cursor.up_to(_CALL_MARKS, self._content, trims=True)):
-            yield from self._calls(FORMS, mark)
+            yield from self._calls(mark)
 
     def _channels(self) -> Waits[None]:
         """gpt-oss writes several messages, each of which names its channel."""
         cursor = self._cursor
         while cursor.left or not cursor.finished:
-            if mark := (yield from cursor.peek(_CHANNEL_FRAME)):
-                if mark == CHANNELS.opening:
-                    yield from self._reasoning(CHANNELS)
-                else:
-                    cursor.skip(mark)
-            elif self._reads_calls and (mark := (yield from cursor.peek(_CHANNEL_MARKS))):
-                yield from self._calls(GPT_OSS, mark)
-            else:
-                yield from cursor.up_to(_CHANNEL_FRAME, self._content, trims=False)
+            mark = (yield from cursor.peek(_CHANNEL_MARKS)) or (
+                yield from cursor.peek(_CHANNEL_STARTS)
+            )
+            if not mark:
+                yield from cursor.up_to(_CHANNEL_MARKS, self._content, trims=False)
+                continue
+            heads = {_head(form, ""): form for form in GPT_OSS if self._reads_calls}
+            cursor.taken = []
+            if not (found := (yield from cursor.match(_ANALYSIS, *_NO_TEXT, *heads))):
+                cursor.skip(mark)
+                self._content("".join(cursor.taken))
+            elif found.re in heads:
+                yield from self._call(heads[found.re], found)
+            cursor.taken = None
+            if found and found.re is _ANALYSIS:
+                yield from self._reasoning(CHANNELS)
 
     def _reasoning(self, reasoning: Reasoning) -> Waits[None]:
         cursor = self._cursor
-        cursor.skip(reasoning.opening)
         yield from cursor.skip_space()
         give = partial(self._give, "reasoning")
         if (yield from cursor.up_to(marks(reasoning.closing), give, trims=True)):
@@ -158,8 +202,8 @@ class ReplyReader:
     def _json_answer(self) -> Waits[None]:
         """It is a call with no mark, or else content, in whose strings no mark counts."""
         cursor = self._cursor
-        if (found := (yield from cursor.look(_BARE_CALL))) and found[1]:
-            return (yield from self._calls(FORMS, "{"))
+        if (found := (yield from cursor.look(_FIRST_KEY))) and found[1]:
+            return (yield from self._calls("{"))
         cursor.taken = taken = list[str]()
 
         def pass_on(_: str = "") -> None:
@@ -171,9 +215,9 @@ class ReplyReader:
         pass_on()
         cursor.taken = None
 
-    def _calls(self, forms: Sequence[Form], mark: str) -> Waits[None]:
+    def _calls(self, mark: str) -> Waits[None]:
         cursor = self._cursor
-        heads = {_head(form, form.opening): form for form in forms if form.mark == mark}
+        heads = {_head(form, form.opening): form for form in self._forms if form.mark == mark}
         cursor.taken = []
         if not (found := (yield from cursor.match(*heads))):
             cursor.skip(mark)
@@ -181,12 +225,13 @@ class ReplyReader:
         else:
             form = heads[found.re]
             following = _head(form, form.between)
+            others = [compiled(form.closing)] if form.closing else []
+            others += [_ANOTHER_OBJECT] if form.is_object else []
             while (yield from self._call(form, found)):
                 yield from cursor.skip_space()
                 cursor.taken = []
-                endings = [compiled(form.closing)] if form.closing else []
-                found = yield from cursor.match(following, *endings)
-                if not found or found.re is not following:
+                found = yield from cursor.match(following, *others)
+                if not found or found.re not in (following, _ANOTHER_OBJECT):
                     yield from cursor.skip_space()
                     break
         cursor.taken = None
@@ -196,12 +241,12 @@ class ReplyReader:
         cursor = self._cursor
         try:
             if form.is_object:
-                yield from self._object(is_marked=form.mark != "{")
+                yield from self._object(form.mark != "{" and head.re is not _ANOTHER_OBJECT)
             else:
-                # Any word between two tags would otherwise be a call with no arguments.
-                is_bare = form.parameter and form.head.rstrip().endswith(">$NAME")
-                is_unknown = is_bare and head["name"] not in self._schemas
-                if is_unknown and (yield from cursor.peek(marks(form.tail))):
+                is_like_prose = form.is_like_prose
+                if form.parameter and head[0].endswith(head["name"]):  # Is it one word in tags?
+                    is_like_prose = bool((yield from cursor.peek(marks(form.tail))))
+                if is_like_prose and head["name"] not in self._schemas:
                     raise NoCall
                 self._begin_call(head["name"])
                 schema = self._schemas.get(head["name"])
@@ -261,6 +306,10 @@ class ReplyReader:
         self._call_begun = False
 
 
+@cache
 def _head(form: Form, before: str) -> re.Pattern[str]:
     """It looks at what follows, since otherwise a name might seem to end where a piece does."""
-    return compiled(before + form.head, r"(?=\s*<)" if form.parameter else r"(?=\s*\{)")
+    if not form.parameter:
+        return compiled(before + form.head, r"(?=\s*+\{)")
+    starts = re.split(r"[$\s]", form.parameter)[0], arguments_end(form)
+    return compiled(before + form.head, rf"(?=\s*+(?:{'|'.join(map(re.escape, starts))}))")

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tartlet.errors import invalid
 from tartlet.text.calls.habits import Habits
-from tartlet.text.fitting import fit_messages, fit_tools
+from tartlet.text.fitting import divide_answers, fit_messages, fit_tools
 from tartlet.text.messages import UNREADABLE, Message
 
 _SAMPLE = "a sample"
@@ -45,6 +45,14 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """`messages` are plain. With `continue_final_message`, the text ends within the last."""
+        return self.render_divided(self.divide(messages, variables), variables)
+
+    def divide(self, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
+        """Reads the answers that this template wants in parts. Nothing after this reads a text."""
+        tools = variables.get("tools")
+        return list(divide_answers(messages, tools, self.habits(tools)))
+
+    def render_divided(self, messages: list[Message], variables: dict[str, Any]) -> str:
         tools = variables.get("tools")
         habits = self.habits(tools)
         if tools:
@@ -56,11 +64,15 @@ class ChatTemplate:
                 *messages[:-1],
                 messages[-1] | {"content": f"{messages[-1]['content']}{end}"},
             ]
+        unreadable: dict[str, str] = {}
+        messages = [_with_stand_ins(message, unreadable) for message in messages]
         text = self._run(self._name(tools), fit_messages(messages, tools, habits), variables)
         if end not in text:
             raise invalid(f"the chat template of {self._model} leaves out the message to continue.")
-        for written in _unreadable_arguments(messages):
-            text = text.replace(_to_json({UNREADABLE: written}), written)
+        for stand_in, written in unreadable.items():
+            text = text.replace(_to_json({UNREADABLE: stand_in}), stand_in).replace(
+                stand_in, written
+            )
         return text.partition(end)[0] if end else text
 
     def _run(self, name: str, messages: list[Message], variables: dict[str, Any]) -> str:
@@ -108,10 +120,16 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _unreadable_arguments(messages: list[Message]) -> set[str]:
-    calls = (call for message in messages for call in message.get("tool_calls", ()))
-    found = (call["function"]["arguments"].get(UNREADABLE) for call in calls)
-    return {text for text in found if isinstance(text, str)}
+def _with_stand_ins(message: Message, unreadable: dict[str, str]) -> Message:
+    """For arguments that are no JSON, which a template would quote. Adds to `unreadable`."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        if len(arguments) == 1 and isinstance(text := arguments.get(UNREADABLE), str):
+            unreadable[stand_in := secrets.token_hex(8)] = text
+            call = call | {"function": call["function"] | {"arguments": {UNREADABLE: stand_in}}}
+        calls.append(call)
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _in_parts(message: Any) -> Any:

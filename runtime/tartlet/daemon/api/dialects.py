@@ -11,7 +11,7 @@ from tartlet.daemon.api.anthropic import errors as anthropic
 from tartlet.daemon.api.openai import answers
 from tartlet.daemon.api.openai import errors as openai
 from tartlet.daemon.api.openai.responses import writing
-from tartlet.errors import TartletError
+from tartlet.errors import TartletError, invalid
 
 ErrorEvent = Callable[[TartletError], str]
 
@@ -36,10 +36,15 @@ def install(app: FastAPI) -> None:
         http.refuse_under(app, dialect.paths, dialect.refusal)
 
     @app.exception_handler(404)
-    async def no_route(request: Request, _: HTTPException) -> Response:
-        """The client of any API may have asked, so this has the fields of all their errors."""
+    @app.exception_handler(405)
+    async def no_route(request: Request, missed: HTTPException) -> Response:
+        """Any API's client may have asked, so a 404 has the fields of all their errors."""
         path = request.scope["path"][:200]
         message = f"there is no route {request.method} {path!r}. /docs lists those that there are."
+        if (status := missed.status_code) == 405:
+            refused = http.refusal_to(request, invalid(message), status)
+            refused.headers.update(missed.headers or {})
+            return refused
         error = TartletError("not-found", message)
         fields = error.to_json() | openai.error_body(error)["error"]
         request.app.state.refused[404] += 1

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import cached_property
 from typing import Any, Protocol
 
 import grpc
@@ -12,6 +13,7 @@ from tartlet import logs
 from tartlet.config import Settings
 from tartlet.daemon.supervisor.backoff import Backoff
 from tartlet.errors import TartletError
+from tartlet.text.template import ChatTemplate
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.backend_pb2_grpc import BackendStub
 from tartlet_backend.protocol.endpoint import Endpoint
@@ -57,6 +59,12 @@ class Backend:
         self._kernels = ""
         self._failure: TartletError | None = None
         self._loaded = asyncio.Event()
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """Once it has loaded. The daemon only asks for its habits: workers render messages."""
+        assert self.info
+        return ChatTemplate(self.name, self.info.chat_templates, self.info.special_tokens)
 
     async def supervise(self, users: Users) -> None:
         """Keeps it running until this is cancelled."""

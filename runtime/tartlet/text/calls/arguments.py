@@ -26,7 +26,7 @@ _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _SCALAR = re.compile(rf"\s*(?:({_NUMBER})|(true|false|null|True|False|None))(?=[\s,\]}}])")
 _CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
 _LONGEST_ESCAPE = 6
-_BARE_KEY = re.compile(r"\s*([^:<{}]{1,128}):")
+_BARE_KEY = re.compile(r"\s*+([^:<{}]{1,128}+):")
 
 
 class NoCall(Exception):

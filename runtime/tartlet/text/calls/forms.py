@@ -14,7 +14,7 @@ GEMMA_QUOTE = '<|"|>'
 SHORT_ID = "[A-Za-z0-9]{9}"  # Mistral's templates demand it.
 PLACEHOLDERS = {
     "$NAME": r"""(?P<name>[^\s<>"'{}\[\]]{1,128})""",
-    "$KEY": r'(?P<key>[^<>"\n]{1,128})',
+    "$KEY": r'(?P<key>[^<>"\n]{1,128}+)',
     "$IS_STRING": "(?P<is_string>true|false)",
     "$ID": r"[\w-]{1,64}",
     "$INDEX": r"\d{1,9}",
@@ -60,6 +60,7 @@ class Form:
     parameter: str = ""
     quote: str = '"'  # With another, strings have no escapes and keys have no quotes.
     single: bool = False  # The model makes one call at a time.
+    is_like_prose: bool = False  # So it is a call only if it names a tool that is offered.
 
     @cached_property
     def is_object(self) -> bool:
@@ -112,7 +113,7 @@ def fill(text: str, **values: object) -> str:
 def pattern_of(text: str) -> str:
     """A regex for a part of a form, with any white space before each of its words."""
     words = (PLACEHOLDERS.get(word) or re.escape(word) for word in _WORD.findall(text))
-    return "".join(rf"\s*{word}" for word in words)
+    return "".join(rf"\s*+{word}" for word in words)
 
 
 def _json(value: Any) -> str:
@@ -157,31 +158,37 @@ def _glm(space: str) -> Form:
 
 HERMES = Form("Hermes", f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n")
 _LLAMA = Form("Llama", _OBJECT.replace('"arguments"', '"parameters"'), between="; ", single=True)
+_QWEN_XML = Form(
+    "Qwen3-Coder",
+    "<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
+    between="\n",
+    parameter="<parameter=$KEY>\n$VALUE\n</parameter>\n",
+)
 # The model may name the tool before its channel, as its template does, or after it.
 GPT_OSS = (
     Form("gpt-oss", " to=functions.$NAME<|channel|>commentary$TYPE<|message|>$ARGUMENTS"),
     Form("gpt-oss", "<|channel|>commentary to=functions.$NAME$TYPE<|message|>$ARGUMENTS"),
+    Form("gpt-oss", " to=functions.$NAME<|channel|>analysis$TYPE<|message|>$ARGUMENTS"),
     Form("gpt-oss", "<|channel|>analysis to=functions.$NAME$TYPE<|message|>$ARGUMENTS"),
 )
 # Those that may follow text, or in Llama's case begin an answer.
 FORMS = (
     HERMES,
     _listed("Hermes", "<tool_call>[", "]</tool_call>"),
+    Form("Hermes", "<tool_call>$NAME\n$ARGUMENTS\n</tool_call>", between="\n"),
     _LLAMA,
     replace(_LLAMA, opening="<|python_tag|>"),
-    Form("Functionary", "<function=$NAME>$ARGUMENTS</function>"),
+    replace(_LLAMA, opening="<|python_tag|>[", between=", ", closing="]"),
+    Form("Functionary", "<function=$NAME>$ARGUMENTS</function>", is_like_prose=True),
     _listed("Mistral", "[TOOL_CALLS]["),
     _listed("Mistral", "[TOOL_CALLS] ["),
     Form("Mistral", "[TOOL_CALLS]$NAME[ARGS]$ARGUMENTS"),
     Form("Mistral", "[TOOL_CALLS]$NAME[CALL_ID]$ID[ARGS]$ARGUMENTS"),
     Form("Mistral", "[TOOL_CALLS]$NAME$ARGUMENTS"),
     Form("Mistral", f"[TOOL_CALLS]{_OBJECT}"),
-    Form(
-        "Qwen3-Coder",
-        "<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
-        between="\n",
-        parameter="<parameter=$KEY>\n$VALUE\n</parameter>\n",
-    ),
+    _QWEN_XML,
+    # The model often leaves out the first tag.
+    replace(_QWEN_XML, call=_QWEN_XML.call.removeprefix("<tool_call>\n"), is_like_prose=True),
     Form(
         "Seed",
         "<seed:tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</seed:tool_call>",

@@ -45,7 +45,7 @@ def tool_grammar(
     if schema is not None:
         return lark.text(f"{calls} | {inline_schema(schema)}")
     if form.mark == "{":
-        return lark.text(f"{calls} | /[^{{](?s:.*)/")
+        return lark.text(f"{calls} | /\\s*[^{{\\s](?s:.*)/")
     return lark.text(f"{ANY} | {_calls(form, arguments, parallel, lark, True)}")
 
 

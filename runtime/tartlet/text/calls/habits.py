@@ -36,16 +36,20 @@ class Habits:
         text = self._exchange([_call()], *self._call_style)
         forms = (*FORMS, *GPT_OSS)
 
-        def likeness(form: Form) -> tuple[bool, int]:
+        def likeness(form: Form) -> tuple[bool, int, bool]:
+            """Whether the text has its start at all, how long a start exactly, and whether all."""
             written = form.write([_call()])
             start = written[: written.index(_VALUE) + len(_VALUE)]
             is_there = "".join(start.split()) in "".join(text.split())
-            return is_there, len(start) * (start in text) + (written in text)
+            exact_length = len(start) if start in text else 0
+            return is_there, exact_length, written in text
 
         if likeness(best := max(forms, key=likeness))[0]:
             return best
         named = (form for form in forms if len(form.mark) > 1 and form.mark in self._source)
-        return next((form for form in named if form.family != "Llama"), HERMES)
+        return next(
+            (form for form in named if form.family != "Llama" and not form.is_like_prose), HERMES
+        )
 
     @cached_property
     def shows_tools(self) -> bool:

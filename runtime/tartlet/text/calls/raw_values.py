@@ -5,15 +5,23 @@ import re
 from typing import Any
 
 from tartlet.errors import invalid
+from tartlet.text.calls.branches import Schema, branches, moved
 from tartlet.text.calls.forms import Form
 from tartlet.text.calls.lark import ANY, Lark
-from tartlet.text.calls.types import Schema, branches, types_of
+from tartlet.text.calls.types import TYPES, types_of
 from tartlet.text.grammar import inline_json
 
-_TYPES = ("string", "number", "boolean", "null", "array", "object")
+LONGEST_EXACT = 64  # Of a maxLength. Past it, a string can't hold the start of a closing tag.
 _COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 _PYTHON = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
-_LIKE_JSON = r"/\s*(-?[0-9][0-9.eE+-]*|\[(?s:.*)\]|\{(?s:.*)\})\s*/"
+# Strings that would be read as these types. A misread null or boolean is still valid.
+_LIKE = {
+    "number": r"/\s*-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*/",
+    "array": r"/\s*\[(?s:.*)/",
+    "object": r"/\s*\{(?s:.*)/",
+}
+_TAGGED_KEY = r'/[^<>"\s]([^<>"\n]{0,62}[^<>"\s])?/'
+_BARE_KEY = r"[^:<{}\s][^:<{}]{0,127}"
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
 _DATE = (
     "([0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
@@ -52,6 +60,7 @@ class RawValues:
         return _either([self._parameters(each) for each in branches(self._root, self._root)])
 
     def _parameters(self, schema: Schema) -> str:
+        schema = _with_names_listed(schema)
         members = self._members(schema, "#")
         if not members and (others := schema.get("additionalProperties", True)) is not False:
             return f"{self._parameter(None, others, '#/additionalProperties')}*"
@@ -70,16 +79,16 @@ class RawValues:
             if key is not None:
                 return lark.literal(before, KEY=key, IS_STRING=is_string)
             start, end = (lark.literal(part, IS_STRING=is_string) for part in before.split("$KEY"))
-            return f"{start} /[A-Za-z0-9_.-]{{1,64}}/ {end}"
+            return f"{start} {_TAGGED_KEY} {end}"
 
         if key is not None and (key != key.strip() or not re.fullmatch(r'[^<>"\n]{1,128}', key)):
             raise invalid(f"this model's calls can't name the parameter {key!r}. Rename it.")
-        may_be_misread = types_of(schema, self._root) != {"string"} and "$IS_STRING" not in before
+        rivals = set() if "$IS_STRING" in before else types_of(schema, self._root) & _LIKE.keys()
         options = []
         for branch in self._typed_branches(schema):
             if branch["type"] == "string":
                 text = self._text(branch, after.strip(), place)
-                text += f" & ~{_LIKE_JSON}" if may_be_misread else ""
+                text += "".join(f" & ~{_LIKE[name]}" for name in sorted(rivals))
                 options.append(f"{opening('true')} {lark.text_before(text, after)}")
             else:
                 is_plain = not branch.keys() & {"const", "enum", *_COMBINING}
@@ -128,15 +137,16 @@ class RawValues:
 
     def _properties(self, schema: Schema, place: str) -> str:
         """In the order of their names, as the model's template writes them."""
+        schema = _with_names_listed(schema)
         members = sorted(self._members(schema, place), key=lambda member: member[0].lower())
         if not members and (others := schema.get("additionalProperties", True)) is not False:
             value = self._value(others, f"{place}/additionalProperties")
-            member = f'/[A-Za-z0-9_.-]{{1,64}}/ ":" {value}'
+            member = f'/{_BARE_KEY}/ ":" {value}'
             return f'({member} ("," {member})*)?'
         openings = ['""']  # The ways in which the members from here on can be written.
         rest = '""'  # The same, when one has been written before them.
         for key, each, required in reversed(members):
-            is_bare = re.fullmatch(r"[^:<{}\s][^:<{}]{0,127}", key)
+            is_bare = re.fullmatch(_BARE_KEY, key)
             written = "$KEY:" if is_bare else f"{self._form.quote}$KEY{self._form.quote}:"
             value = self._value(each, f"{place}/properties/{key}")
             member = f"{self._lark.literal(written, KEY=key)} {value}"
@@ -157,10 +167,31 @@ class RawValues:
 
     def _text(self, schema: Schema, closing: str, place: str) -> str:
         """A terminal's expression for a string, which never holds its `closing`."""
-        self._refuse(schema, place, *_COMBINING)
-        conditions = [f"~({ANY} {json.dumps(closing)} {ANY})"]
-        if options := [schema["const"]] if "const" in schema else schema.get("enum"):
-            texts = (option for option in options if isinstance(option, str))
+        without_closing = f"~({ANY} {json.dumps(closing)} {ANY})"
+        least = int(schema.get("minLength", 0))
+        if least <= (most := int(schema.get("maxLength", 0))) > LONGEST_EXACT:
+            # llguidance can't intersect that with a long count. Every closing starts with </ or <|.
+            with_tags = (
+                f" | /([^<]|<[^\\/|<]){{{least},{most // 2}}}/" if least <= most // 2 else ""
+            )
+            without_closing = f"(/[^<]{{{least},{most}}}/{with_tags})"
+            schema = {key: schema[key] for key in schema.keys() - {"minLength", "maxLength"}}
+        return " & ".join([without_closing, *self._conditions(schema, place)])
+
+    def _conditions(self, schema: Schema, place: str) -> list[str]:
+        self._refuse(schema, place, "$ref", "anyOf", "oneOf")
+        conditions = []
+        for part in schema.get("allOf", ()):
+            options = (
+                each
+                for each in branches(part, self._root)
+                if each.get("type", "string") == "string"
+            )
+            conditions.append(
+                _either([" & ".join(self._conditions(each, place)) for each in options])
+            )
+        if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+            texts = (option for option in values if isinstance(option, str))
             conditions.append(_either([json.dumps(text, ensure_ascii=False) for text in texts]))
         least = int(schema.get("minLength", 0))
         most = int(schema["maxLength"]) if "maxLength" in schema else ""
@@ -171,7 +202,7 @@ class RawValues:
             conditions.append(_regex(_FORMATS[name]))
         elif name in _UNWRITTEN_FORMATS:
             self._refuse(schema, place, "format")
-        return " & ".join(conditions)
+        return conditions
 
     def _typed_branches(self, schema: Any) -> list[Schema]:
         typed = []
@@ -179,8 +210,8 @@ class RawValues:
             if "type" in branch:
                 typed.append(branch)
             else:
-                types = types_of(branch, self._root) or _TYPES
-                typed += [branch | {"type": name} for name in _TYPES if name in types]
+                types = types_of(branch, self._root)
+                typed += [branch | {"type": name} for name in TYPES if name in types]
         return typed
 
     def _json(self, schema: Schema) -> str:
@@ -188,16 +219,30 @@ class RawValues:
         schema = {key: schema[key] for key in schema.keys() - {"$defs", "definitions", "$id"}}
         if '"$ref"' in json.dumps(schema):
             root = {key: self._root[key] for key in self._root if key != "$id"}
-            text = json.dumps(schema | {"$defs": {"tool": root}})
-            schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+            schema = moved(schema | {"$defs": {"tool": root}}, "#/$defs/tool")
         return inline_json(dict(sorted(schema.items())))
 
     def _refuse(self, schema: Schema, place: str, *keywords: str) -> None:
         if self._strict and (found := [keyword for keyword in keywords if keyword in schema]):
+            # The checked schema has an allOf in the place of these.
+            what = "allOf, not, propertyNames or a dependency" if found[0] == "allOf" else found[0]
             raise invalid(
-                f"the schema can't be followed at {place}: {found[0]} can't be enforced there in "
+                f"the schema can't be followed at {place}: {what} can't be enforced there in "
                 f'the calls of {self._form.family}. Remove it, or give the tool "strict": false.'
             )
+
+
+def _with_names_listed(schema: Schema) -> Schema:
+    """A checked schema has the enum of its `propertyNames` as a closed object in `allOf`."""
+    match schema.get("allOf"):
+        case [{"properties": dict(names), "additionalProperties": False, **rest}] if not rest:
+            if all(each is True for each in names.values()):
+                own = schema.get("properties", {})
+                others = schema.get("additionalProperties", True)
+                listed = {name: own.get(name, others) for name in names}
+                kept = {key: schema[key] for key in schema if key != "allOf"}
+                return kept | {"properties": listed, "additionalProperties": False}
+    return schema
 
 
 def _either(options: list[str]) -> str:
@@ -208,12 +253,15 @@ def _either(options: list[str]) -> str:
 
 def _searching(pattern: str) -> str:
     """A schema's pattern may match anywhere, and its \\d and \\w are ASCII."""
-    start = "" if pattern.startswith("^") else ANY
-    is_anchored = re.search(r"(?<!\\)(?:\\\\)*\$$", pattern)
-    inner = (pattern[:-1] if is_anchored else pattern).removeprefix("^")
     ascii_classes = {r"\d": "[0-9]", r"\w": "[A-Za-z0-9_]"}
-    inner = re.sub(r"\\.", lambda found: ascii_classes.get(found[0], found[0]), inner)
-    return f"({start} {_regex(inner or '()')} {'' if is_anchored else ANY})"
+    pattern = re.sub(r"\\.", lambda found: ascii_classes.get(found[0], found[0]), pattern)
+    # Text may be added only on a side that no branch of it anchors.
+    bare = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]", "x", pattern)
+    start = "" if "^" in bare else ANY
+    end = "" if "$" in bare else ANY
+    if bare.endswith("|$)") and bare.count("$") == 1:  # As a rewritten look-ahead ends.
+        pattern = pattern.removesuffix("|$)") + "(?s:.*)|)"
+    return f"({start} {_regex(pattern or '()')} {end})"
 
 
 def _regex(pattern: str) -> str:

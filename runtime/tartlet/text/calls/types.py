@@ -1,12 +1,15 @@
-"""What a schema says of a value's type, for the forms whose text doesn't show it."""
+"""What a schema says of a value's type, for the forms whose text doesn't show it.
 
+The daemon asks this about schemas that nobody has checked, so its work is bounded.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-Schema = dict[str, Any]
-MAX_BRANCHES = 256
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+TYPES = ("string", "number", "boolean", "null", "array", "object")  # An integer is a number.
+MAX_PARTS = 128  # That one question looks at. The rest may have any type.
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -22,78 +25,62 @@ def type_of(value: Any) -> str:
     return _TYPES[type(value)]
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Its alternatives, each with one `type` or one `const` if it has any. It may be invalid.
-
-    What can't be taken apart without changing its meaning stays as it is.
-    """
-    found = []
-    waiting = [schema]
-    for _ in range(MAX_BRANCHES):
-        if not waiting:
-            break
-        if isinstance(each := waiting.pop(), dict):
-            if (parts := _parts(each, root)) is None:
-                found.append(each)
-            else:
-                waiting += reversed(parts)
-        elif each is not False:
-            found.append({})
-    return found + [each for each in waiting if isinstance(each, dict)]
-
-
-def types_of(schema: Any, root: Schema, looks_into_all_of: bool = True) -> set[str]:
-    """Empty if it doesn't say. An integer is a number."""
-    types = set()
-    for branch in branches(schema, root):
-        if "const" in branch:
-            types.add(type_of(branch["const"]))
-        elif isinstance(branch.get("enum"), list):
-            types |= set(map(type_of, branch["enum"]))
-        elif isinstance(name := branch.get("type"), str):
-            types.add("number" if name == "integer" else name)
-        elif isinstance(parts := branch.get("allOf"), list) and looks_into_all_of:
-            said = [each for part in parts[:8] if (each := types_of(part, root, False))]
-            if not said:
-                return set()
-            types |= set.intersection(*said)
-        else:
-            return set()
-    return types
+def types_of(schema: Any, root: Any) -> set[str]:
+    return _Question(root).of_value(schema)
 
 
 def parameter_types(root: Any, key: str) -> set[str]:
-    types = set[str]()
-    for branch in branches(root, root):
-        if isinstance(named := branch.get("properties"), dict) and key in named:
-            types |= types_of(named[key], root)
-        elif isinstance(others := branch.get("additionalProperties"), dict):
-            types |= types_of(others, root)
-    return types
+    return _Question(root).of_member(root, key)
 
 
-def _parts(schema: Schema, root: Schema) -> list[Any] | None:
-    if isinstance(types := schema.get("type"), list):
-        return [schema | {"type": name} for name in types]
-    for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
-        value = schema.get(keyword)
-        members = _resolve(value, root) if keyword == "$ref" else value
-        if not isinstance(members, list) or (keyword == "allOf" and len(members) != 1):
-            continue
-        rest = {key: part for key, part in schema.items() if key not in {keyword, *ANNOTATIONS}}
-        members = [{} if each is True else each for each in members[:MAX_BRANCHES]]
-        members = [each for each in members if isinstance(each, dict)]
-        if all(each[key] == rest[key] for each in members for key in each.keys() & rest.keys()):
-            return [rest | each for each in members]
-    return None
-
-
-def _resolve(reference: Any, root: Schema) -> list[Any] | None:
-    if isinstance(reference, str) and reference.split("/")[0] == "#":
+def resolve(reference: Any, root: Any) -> Any:
+    """None if it leads nowhere."""
+    if isinstance(reference, str) and len(reference) < 1024 and reference.split("/")[0] == "#":
         with suppress(LookupError, TypeError, ValueError):
-            found: Any = root
             for step in unquote(reference).split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
-                found = found[int(key) if isinstance(found, list) else key]
-            return [found]
+                root = root[int(key) if isinstance(root, list) else key]
+            return root
     return None
+
+
+class _Question:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._parts_left = MAX_PARTS
+
+    def of_value(self, schema: Any) -> set[str]:
+        if not isinstance(schema, dict):
+            return set() if schema is False else set(TYPES)
+        types = self._combined(schema, self.of_value)
+        if named := schema.get("type"):
+            names = named[:MAX_PARTS] if isinstance(named, list) else [named]
+            types &= {"number" if name == "integer" else str(name)[:8] for name in names}
+        if "const" in schema:
+            types &= {type_of(schema["const"])}
+        if isinstance(options := schema.get("enum"), list):
+            types &= set(map(type_of, options[:MAX_PARTS]))
+        return set() if schema.get("not") in ({}, True) else types
+
+    def of_member(self, schema: Any, key: str) -> set[str]:
+        if not isinstance(schema, dict):
+            return set(TYPES)
+        named = schema.get("properties")
+        is_named = isinstance(named, dict) and key in named
+        own = self.of_value(
+            schema["properties"][key] if is_named else schema.get("additionalProperties")
+        )
+        return own & self._combined(schema, lambda part: self.of_member(part, key))
+
+    def _combined(self, schema: dict[str, Any], ask: Callable[[Any], set[str]]) -> set[str]:
+        """What the schemas that it is made of allow together."""
+        types = set(TYPES)
+        for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
+            parts = schema.get(keyword)
+            if keyword == "$ref" and parts:
+                parts = [resolve(parts, self._root)]
+            if isinstance(parts, list) and 0 < len(parts) <= self._parts_left:
+                self._parts_left -= len(parts)
+                answers = list(map(ask, parts))
+                types &= set.intersection(*answers) if keyword == "allOf" else set.union(*answers)
+        return types

@@ -4,17 +4,19 @@ from itertools import groupby
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
+from typing_extensions import TypedDict
 
 from tartlet.daemon.api.generation.bodies import Count, Part, Stop
-from tartlet.daemon.api.generation.chat import ChatBody, Conversing, Effort
+from tartlet.daemon.api.generation.chat import MAX_MESSAGES, ChatBody, Conversing, Effort, omitted
 from tartlet.daemon.api.http import BadParameter
 from tartlet.daemon.api.responses import Json
 
+BILLING_HEADER = "x-anthropic-billing-header:"  # A system block of Claude Code.
 UNLIMITED = (1 << 32) - 1
 Blocks = str | list[dict[str, Any]]
 
 
-class Turn(Part):
+class Turn(TypedDict):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
@@ -52,10 +54,11 @@ class CountBody(Conversing):
     }
     advice: ClassVar[dict[str, str]] = {
         "output_format": " Use output_config.format.",
+        "thread": " Send the whole conversation.",
         "stop": " Use stop_sequences.",
     }
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Blocks = ""
     max_tokens: Count | None = None
     stop_sequences: list[Stop] = Field([], max_length=256)
@@ -75,14 +78,13 @@ class CountBody(Conversing):
         return management
 
     def chat(self) -> ChatBody:
-        messages = (
-            [{"role": "system", "content": _text(self.system, "system")}] if self.system else []
-        )
+        system = _text([b for b in _blocks(self.system) if not _is_billing_header(b)], "system")
+        messages = [{"role": "system", "content": system}] if system else []
         numbered = enumerate(self.messages)
-        for role, turns in groupby(numbered, key=lambda pair: pair[1].role):
-            blocks = [(f"messages[{n}]", b) for n, turn in turns for b in _blocks(turn.content)]
+        for role, turns in groupby(numbered, key=lambda pair: pair[1]["role"]):
+            blocks = [(f"messages[{n}]", b) for n, turn in turns for b in _blocks(turn["content"])]
             messages += [_answer(blocks)] if role == "assistant" else _said(role, blocks)
-        is_prefilled = messages[-1]["role"] == "assistant"
+        is_prefilled = messages[-1]["role"] == "assistant" and not self._ends_with_calls(messages)
         if is_prefilled and messages[-1] == {"role": "assistant", "content": ""}:
             is_prefilled = False
             messages.pop()
@@ -101,6 +103,10 @@ class CountBody(Conversing):
             thinking_token_budget=self._budget(),
         )
 
+    def _ends_with_calls(self, messages: list[Json]) -> bool:
+        """Such a conversation can be counted, though not answered."""
+        return self.max_tokens is None and "tool_calls" in messages[-1]
+
     def _budget(self) -> int:
         if self.thinking.type == "disabled":
             return 0
@@ -108,9 +114,8 @@ class CountBody(Conversing):
 
     def _tool_choice(self) -> Any:
         named = {"type": "function", "function": {"name": self.tool_choice.name}}
-        return {"auto": None, "any": "required", "none": "none", "tool": named}[
-            self.tool_choice.type
-        ]
+        choices = {"auto": None, "any": "required", "none": "none", "tool": named}
+        return choices[self.tool_choice.type]
 
 
 class MessageBody(CountBody):
@@ -118,10 +123,14 @@ class MessageBody(CountBody):
 
     def demanded(self) -> list[str]:
         """The fields of the inner request that are set whatever the user wants."""
-        return [
-            "max_tokens",
-            *([] if self.thinking.type == "enabled" else ["thinking_token_budget"]),
-        ]
+        is_asked_for = self.thinking.type == "enabled"
+        return ["max_tokens"] if is_asked_for else ["max_tokens", "thinking_token_budget"]
+
+
+def _is_billing_header(block: Json) -> bool:
+    """It differs in each request, and so would keep every prompt out of the prefix cache."""
+    text = block.get("text")
+    return isinstance(text, str) and text.startswith(BILLING_HEADER) and "\n" not in text.strip()
 
 
 def _keeps_all(edit: Any) -> bool:
@@ -159,7 +168,7 @@ def _said(role: str, blocks: list[tuple[str, Json]]) -> list[Json]:
         match block:
             case {"type": "tool_result", "tool_use_id": str(id)}:
                 lead = "Error: " if block.get("is_error") else ""
-                text = lead + _text(block.get("content") or "", place)
+                text = lead + _text(block.get("content") or "", place, is_result=True)
                 results.append({"role": "tool", "tool_call_id": id, "content": text})
             case _:
                 texts.append(_text([block], place))
@@ -167,7 +176,7 @@ def _said(role: str, blocks: list[tuple[str, Json]]) -> list[Json]:
     return results + said
 
 
-def _text(content: Any, place: str) -> str:
+def _text(content: Any, place: str, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -178,12 +187,23 @@ def _text(content: Any, place: str) -> str:
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 about = (block.get(key) for key in ("title", "context"))
                 texts += [*(each for each in about if isinstance(each, str)), text]
+            case {"type": "document", "source": {"type": "content", "content": inner}}:
+                texts.append(_text(inner, place, is_result))
+            case {
+                "type": "search_result",
+                "source": str(source),
+                "title": str(title),
+                "content": inner,
+            }:
+                texts += [title, source, _text(inner, place, is_result)]
+            case {"type": str(other)} if is_result and other != "text":
+                texts.append(omitted(other))
             case _:
                 kind = block.get("type") if isinstance(block, dict) else None
                 raise BadParameter(
                     place.partition("[")[0],
-                    f"{place} has a block of the type {kind!r:.40} that lacks a field, or can't be "
-                    "there. Models take only text, thinking, tool_use and tool_result.",
+                    f"{place} has a block of the type {kind!r:.40} that can't be used there. "
+                    "Models take only text, thinking, tool_use and tool_result, with all their fields.",
                 )
     return "\n".join(texts)
 

@@ -3,6 +3,7 @@
 from fastapi import Response
 
 from tartlet.daemon.api.generation.giving import refusal_with, status_of, typed_event
+from tartlet.daemon.api.http import BadParameter
 from tartlet.daemon.api.responses import Json
 from tartlet.errors import TartletError
 
@@ -31,4 +32,8 @@ def _body(error: TartletError, status: int) -> Json:
     # By these words, agents know that they must shorten their history.
     lead = "prompt is too long: " if error.kind == "context-full" else ""
     kind = _TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": lead + error.message}}
+    fields: Json = {"type": kind, "message": lead + error.message}
+    if isinstance(error, BadParameter) and error.parameter == "thread":
+        # By this, the tool runner of Anthropic's SDK knows that it must do without one.
+        fields["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
+    return {"type": "error", "error": fields}

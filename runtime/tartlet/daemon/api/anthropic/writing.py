@@ -12,6 +12,7 @@ from tartlet.daemon.api.generation.runs import Runs
 from tartlet.daemon.api.responses import Json
 from tartlet.errors import TartletError
 
+INVALID_CALL = 'the model wrote an invalid tool call. Try again, or make the tool "strict".'
 _EMPTY: dict[str, Json] = {
     "content": {"type": "text", "text": ""},
     "reasoning": {"type": "thinking", "thinking": "", "signature": ""},
@@ -51,18 +52,23 @@ class MessageWriter:
     def events(self, updates: list[Update]) -> str:
         if not self._last:
             self._tell("message_start", message=self._message | {"usage": self._usage()})
-        for self._last in updates:
-            for kind, text in self._last.deltas:
+        for update in updates:
+            self._last = update
+            for kind, text in update.deltas:
                 if kind == "call":
                     id = f"toolu_{secrets.token_hex(12)}"
                     self._begin({"type": "tool_use", "id": id, "name": text, "input": {}})
+                elif kind == "broken" and update.finish_reason != "length":
+                    # Clients would take the arguments so far for all of them.
+                    raise TartletError("failed", INVALID_CALL)
                 elif kind in ("called", "broken"):
                     self._end()
+                elif kind == "arguments":
+                    self._add(text)
                 else:
-                    is_open = self._open and self._open == _EMPTY.get(kind, self._open)
-                    if not is_open:
+                    if not self._open or self._open["type"] != _EMPTY[kind]["type"]:
                         self._begin(dict(_EMPTY[kind]))
-                    if kind != "reasoning" or self._body.thinking.display != "omitted":
+                    if kind == "content" or self._body.thinking.display != "omitted":
                         self._add(text)
         return self._take_events()
 
@@ -75,7 +81,7 @@ class MessageWriter:
         return self._take_events()
 
     def error_events(self, error: TartletError) -> str:
-        return error_event(error)
+        return self._take_events() + error_event(error)
 
     def _begin(self, block: Json) -> None:
         self._end()

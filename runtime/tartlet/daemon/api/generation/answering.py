@@ -11,6 +11,7 @@ from tartlet.daemon.api.generation.runs import Piece, Row, Runs
 from tartlet.daemon.api.http import BadParameter
 from tartlet.daemon.auth.keyring import Caller
 from tartlet.daemon.core import Daemon
+from tartlet.text.calls.forms import Form
 from tartlet.text.messages import schemas_of
 from tartlet.text.replies import Delta, ReplyReader
 
@@ -44,6 +45,7 @@ async def begin(
     target = await names.resolve(daemon, caller.tenant, body.model)
     runs = Runs(daemon, caller, target)
     defaults = target.defaults(daemon)
+    form = None
     if technique := target.technique:
         taken = {name: defaults[name] for name in defaults if techniques.takes(technique, name)}
         body = body.with_defaults(taken)
@@ -51,22 +53,25 @@ async def begin(
     elif body.inferlet_args:
         raise BadParameter("inferlet_args", "inferlet_args needs the model TECHNIQUE@MODEL.")
     else:
-        arguments = body.with_defaults(defaults).arguments() | {"previous": previous}
+        arguments = body.with_defaults(defaults).arguments()
+        arguments |= {"previous": previous, "detailed": previous is not None}
         pieces = runs.choices("openai-chat", arguments)
-    return runs, _updates(body, pieces)
+        if body.holds_calls():
+            form = daemon.backends[target.model].template.habits(body.tools).form
+    return runs, _updates(body, form, pieces)
 
 
 async def _updates(
-    body: ChatBody, batches: AsyncIterator[list[Piece]]
+    body: ChatBody, form: Form | None, batches: AsyncIterator[list[Piece]]
 ) -> AsyncIterator[list[Update]]:
-    choices: dict[int, _Choice] = defaultdict(lambda: _Choice(body))
+    choices: dict[int, _Choice] = defaultdict(lambda: _Choice(body, form))
     async for pieces in batches:
         yield [await choices[piece.index].read(piece) for piece in pieces]
 
 
 class _Choice:
-    def __init__(self, body: ChatBody) -> None:
-        self._reader = ReplyReader(schemas_of(body.callable_tools()[0]), body.stream)
+    def __init__(self, body: ChatBody, form: Form | None) -> None:
+        self._reader = ReplyReader(schemas_of(body.callable_tools()[0]), body.stream, only=form)
         self._is_parallel = body.parallel_tool_calls
         self._whole_calls = 0
         self._has_broken_call = False
@@ -79,18 +84,19 @@ class _Choice:
             await asyncio.sleep(0)
         rest = text[max(0, len(text) - 1) // SLICE * SLICE :]
         deltas += self._reader.push(rest, last=piece.finish_reason is not None)
-        deltas = list(filter(self._count, deltas))
+        deltas = self._wanted(deltas)
         reason = piece.finish_reason
         if reason == "stop" and self._whole_calls and not self._has_broken_call:
             reason = "tool_calls"
         return Update(piece.index, deltas, piece.logprobs, reason, piece)
 
-    def _count(self, delta: Delta) -> bool:
-        """Returns whether it is wanted."""
-        if delta.kind in ("reasoning", "content"):
-            return True
-        if self._whole_calls and not self._is_parallel:
-            return False
-        self._whole_calls += delta.kind == "called"
-        self._has_broken_call |= delta.kind == "broken"
-        return True
+    def _wanted(self, deltas: list[Delta]) -> list[Delta]:
+        """Counts the calls, and drops those after the first unless they may be parallel."""
+        wanted = []
+        for delta in deltas:
+            is_text = delta.kind in ("reasoning", "content")
+            if is_text or self._is_parallel or not self._whole_calls:
+                wanted.append(delta)
+                self._whole_calls += delta.kind == "called"
+                self._has_broken_call |= delta.kind == "broken"
+        return wanted

@@ -65,7 +65,7 @@ class Part(BaseModel):
             return body
         body = {k: v for k, v in body.items() if v is not None and k not in cls.harmless}
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        for name in (name for name in body if name not in known):
+        if (name := next((name for name in body if name not in known), None)) is not None:
             hint = cls.advice.get(name) or suggestion(name, known)
             raise BadParameter(name, f"the parameter {name!r} is not supported.{hint}")
         return body

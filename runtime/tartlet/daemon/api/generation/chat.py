@@ -10,6 +10,7 @@ from tartlet.errors import TartletError
 from tartlet.text.calls.forms import REASONINGS
 from tartlet.text.messages import plain_messages
 
+MAX_MESSAGES = 16_384  # Of /v1/messages, and the items of /v1/responses.
 ROLES = ("system", "user", "assistant", "tool")
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -86,8 +87,10 @@ class ChatBody(Generating, Conversing):
             self.max_tokens = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
             raise BadParameter("top_logprobs", "top_logprobs needs logprobs to be true.")
-        for name in self.chat_template_kwargs.keys() & _OUR_VARIABLES:
-            raise BadParameter("chat_template_kwargs", f"chat_template_kwargs can't set {name}.")
+        if ours := self.chat_template_kwargs.keys() & _OUR_VARIABLES:
+            raise BadParameter(
+                "chat_template_kwargs", f"chat_template_kwargs can't set {min(ours)}."
+            )
         if self.tool_choice == "none":
             self.tools = []
             self.tool_choice = "auto"
@@ -124,13 +127,19 @@ class ChatBody(Generating, Conversing):
         if not names <= set(map(_function_name, self.tools)) or (required and not names):
             raise BadParameter(
                 "tool_choice",
-                'tool_choice must be "auto" or "none", or with tools, "required", or a function or '
-                "allowed_tools, each function with the name of one of them.",
+                "tool_choice must be automatic or none, or, with tools, demand a call or give the "
+                "name of one of them, in this API's form.",
             )
         return [tool for tool in self.tools if _function_name(tool) in names], required
 
     def is_all_grammar(self) -> bool:
         return self.callable_tools()[1] or super().is_all_grammar()
+
+    def holds_calls(self) -> bool:
+        """Whether a grammar guards them."""
+        tools = self.callable_tools()[0]
+        is_strict = any(tool["function"].get("strict") for tool in tools)
+        return bool(tools) and (self.is_all_grammar() or is_strict or len(tools) < len(self.tools))
 
     def template(self) -> dict[str, Any]:
         variables: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
@@ -158,9 +167,7 @@ class ChatBody(Generating, Conversing):
             "required": required,
             "parallel": self.parallel_tool_calls and not _function_name(self.tool_choice),
         }
-        is_strict = any(function.get("strict") for function in functions)
-        is_held = bool(tools) and (self.is_all_grammar() or is_strict or tools != self.tools)
-        if is_held:
+        if is_held := self.holds_calls():
             shared["options"].pop("ignore_eos", None)  # An end token also ends the grammar.
         return shared | {
             "conversation": self.messages,
@@ -173,6 +180,11 @@ class ChatBody(Generating, Conversing):
 
     def _budget(self) -> int | None:
         return 0 if self.reasoning_effort == "none" else self.thinking_token_budget
+
+
+def omitted(kind: str) -> str:
+    """For a part of a tool's result. It stays in the history, so a refusal would be for good."""
+    return f"[{kind[:40]} omitted: this model reads only text]"
 
 
 def chat_body(fields: dict[str, Any]) -> ChatBody:

@@ -34,7 +34,7 @@ class Runs:
     def __init__(self, daemon: Daemon, caller: Caller, target: Target) -> None:
         self._daemon = daemon
         self._caller = caller
-        self._target = target
+        self.target = target
         self._records: list[Record] = []
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
 
@@ -43,13 +43,13 @@ class Runs:
             text = json.dumps(arguments, allow_nan=False)
         except (ValueError, RecursionError) as error:
             raise invalid(f"the request is not valid JSON: {error}.") from None
-        record = await self._daemon.launch(self._caller, ref, Order(text, self._target.model))
+        record = await self._daemon.launch(self._caller, ref, Order(text, self.target.model))
         self._records.append(record)
         return record
 
     async def launch_own(self, name: str, arguments: dict[str, Any]) -> Record:
         """One of the library's that take an adapter."""
-        adapter = {"adapter": self._target.adapter}
+        adapter = {"adapter": self.target.adapter}
         return await self.launch(self._daemon.catalog.library_ref(name), arguments | adapter)
 
     async def tokenize(self, **arguments: Any) -> dict[str, Any]:

@@ -1,11 +1,18 @@
 """The body of /v1/responses, and its translation to the inner request."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from tartlet.daemon.api.generation.bodies import Body, Count, Part, StreamOptions
-from tartlet.daemon.api.generation.chat import ChatBody, Conversing, Effort, Verbosity
+from tartlet.daemon.api.generation.chat import (
+    MAX_MESSAGES,
+    ChatBody,
+    Conversing,
+    Effort,
+    Verbosity,
+    omitted,
+)
 from tartlet.daemon.api.http import BadParameter
 from tartlet.daemon.api.responses import Json
 
@@ -35,11 +42,12 @@ class ResponseBody(Conversing):
     advice: ClassVar[dict[str, str]] = {
         "conversation": " Use previous_response_id.",
         "max_tokens": " Use max_output_tokens.",
+        "stop": " Only chat takes it.",
         "messages": " Use input.",
         "response_format": " Use text.format.",
     }
 
-    input: str | list[dict[str, Any]] = []
+    input: str | Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -59,7 +67,7 @@ class ResponseBody(Conversing):
     def items(self) -> list[Json]:
         if isinstance(self.input, str):
             return [{"role": "user", "content": self.input}]
-        return self.input
+        return [{k: v for k, v in item.items() if v is not None} for item in self.input]
 
     def chat(self, items: list[Json]) -> ChatBody:
         """`items` are the whole conversation's, with no reference left."""
@@ -70,7 +78,7 @@ class ResponseBody(Conversing):
         return self._chat(
             messages=messages,
             max_tokens=self.max_output_tokens,
-            tools=[_tool(tool, n) for n, tool in enumerate(self.tools)] or None,
+            tools=[each for n, tool in enumerate(self.tools) for each in _tools(tool, n)] or None,
             tool_choice=None if self.tool_choice == "auto" else _tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=_response_format(self.text.format),
@@ -80,23 +88,31 @@ class ResponseBody(Conversing):
             top_logprobs=self.top_logprobs,
         )
 
-    def echo(self) -> Json:
-        """The fields that a response repeats."""
+    def called(self, name: str) -> Json:
+        """The fields that name a tool in a call, for the name that the model knows it by."""
+        for tool in self.tools:
+            if tool["type"] == "namespace" and name.startswith(f"{tool['name']}."):
+                return {"namespace": tool["name"], "name": name.removeprefix(f"{tool['name']}.")}
+        return {"name": name}
+
+    def echo(self, defaults: dict[str, float]) -> Json:
+        """The fields that a response repeats. `defaults` are the model's own."""
         same = {"model", "instructions", "previous_response_id", "store", "metadata", "tools"}
         same |= {"max_output_tokens", "tool_choice", "parallel_tool_calls", "temperature", "top_p"}
         same |= {"text", "top_logprobs", "truncation", "background"}
         reasoning = {"effort": self.reasoning.effort, "summary": None}
-        return self.model_dump(include=same) | {"reasoning": reasoning}
+        used = {name: defaults[name] for name in defaults.keys() & same - self.model_fields_set}
+        return self.model_dump(include=same) | used | {"reasoning": reasoning}
 
 
 def _messages(items: list[Json]) -> list[Json]:
     """The items of one answer become one message."""
     messages: list[Json] = []
 
-    def answer(lacking: str) -> Json:
-        """The assistant's last message, if this can still be added to it."""
+    def answer(*unless_it_has: str) -> Json:
+        """The assistant's last message, or a new one."""
         last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(map(last.get, lacking.split())):
+        if last.get("role") != "assistant" or any(map(last.get, unless_it_has)):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
@@ -104,21 +120,23 @@ def _messages(items: list[Json]) -> list[Json]:
         place = f"item {number} of the conversation"
         match {"type": "message"} | item:
             case {"type": "message", "role": "assistant", "content": content}:
-                answer(lacking="content")["content"] = _text(content, place)
+                answer("content")["content"] = _text(content, place)
             case {"type": "message", "role": "user" | "system" | "developer", "content": content}:
                 messages.append({"role": item["role"], "content": _text(content, place)})
             case {"type": "reasoning"}:
                 if text := _text(item.get("content") or item.get("summary") or "", place):
-                    message = answer(lacking="reasoning_content content tool_calls")
+                    message = answer("reasoning_content", "content", "tool_calls")
                     message["reasoning_content"] = text
             case {"type": "function_call", "call_id": str(id), "name": str(), "arguments": str()}:
-                function = {"name": item["name"], "arguments": item["arguments"]}
-                answer(lacking="").setdefault("tool_calls", []).append(
-                    {"id": id, "function": function}
-                )
+                function = {"name": _full_name(item), "arguments": item["arguments"]}
+                answer().setdefault("tool_calls", []).append({"id": id, "function": function})
             case {"type": "function_call_output", "call_id": str(id), "output": output}:
                 messages.append(
-                    {"role": "tool", "tool_call_id": id, "content": _text(output, place)}
+                    {
+                        "role": "tool",
+                        "tool_call_id": id,
+                        "content": _text(output, place, is_result=True),
+                    }
                 )
             case {"type": kind}:
                 raise BadParameter(
@@ -130,7 +148,7 @@ def _messages(items: list[Json]) -> list[Json]:
     return messages
 
 
-def _text(content: Any, place: str) -> str:
+def _text(content: Any, place: str, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -138,26 +156,42 @@ def _text(content: Any, place: str) -> str:
         match part:
             case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": "input_image" | "input_file" as kind} if is_result:
+                texts.append(omitted(kind.removeprefix("input_")))
             case _:
                 message = f"{place} has a part that is not text. Models take only text."
                 raise BadParameter("input", message)
     return "\n".join(texts)
 
 
-def _tool(tool: Json, number: int) -> Json:
-    if tool.get("type") != "function" or not isinstance(tool.get("name"), str):
-        shape = '{"type": "function", "name": ..., "parameters": ...}'
-        raise BadParameter(
-            "tools", f"tools[{number}] must be {shape}. There are no built-in tools."
-        )
-    function = {key: tool[key] for key in _FUNCTION_FIELDS if tool.get(key) is not None}
-    return {"type": "function", "function": function}
+def _tools(tool: Json, number: int) -> list[Json]:
+    match tool:
+        case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
+            return [_function(member, number, namespace) for member in members]
+    return [_function(tool, number, "")]
+
+
+def _function(tool: Any, number: int, namespace: str) -> Json:
+    match tool:
+        case {"type": "function", "name": str()}:
+            function = {key: tool[key] for key in _FUNCTION_FIELDS if tool.get(key) is not None}
+            function["name"] = _full_name(tool | {"namespace": namespace})
+            return {"type": "function", "function": function}
+    raise BadParameter(
+        "tools",
+        f'tools[{number}] must be {{"type": "function", "name": ..., "parameters": ...}}, or a '
+        "namespace of those. There are no built-in or custom tools: turn them off in the client.",
+    )
+
+
+def _full_name(named: Json) -> str:
+    return f"{named['namespace']}.{named['name']}" if named.get("namespace") else str(named["name"])
 
 
 def _tool_choice(choice: Any) -> Any:
     match choice:
-        case {"type": "function", "name": name}:
-            return {"type": "function", "function": {"name": name}}
+        case {"type": "function", "name": str()}:
+            return {"type": "function", "function": {"name": _full_name(choice)}}
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
             allowed = {"mode": mode, "tools": list(map(_tool_choice, tools))}
             return {"type": "allowed_tools", "allowed_tools": allowed}

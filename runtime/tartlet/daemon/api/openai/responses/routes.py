@@ -1,7 +1,8 @@
-"""The routes of responses, and what is stored for each."""
+"""The routes themselves."""
 
 import json
-from typing import Annotated, Literal, NamedTuple
+from collections import Counter
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -13,59 +14,23 @@ from tartlet.daemon.api.http import BadParameter, answer
 from tartlet.daemon.api.openai import shapes
 from tartlet.daemon.api.openai.responses import ids
 from tartlet.daemon.api.openai.responses.body import ResponseBody
+from tartlet.daemon.api.openai.responses.stored import Stored, conversation, load, missing
 from tartlet.daemon.api.openai.responses.writing import ResponseWriter
 from tartlet.daemon.api.responses import EVENTS, NO_422, Json
 from tartlet.daemon.core import Daemon
 from tartlet.daemon.storage.responses import too_large
-from tartlet.errors import TartletError
-
-MAX_REFERRED = 256  # Responses whose items one request may refer to.
-
-
-class Stored(NamedTuple):
-    """As a JSON object, this is a record of the stored responses."""
-
-    response: Json
-    items: list[Json]  # Its input, after all the items of the responses that it follows.
-    tokens: list[int]  # Of its prompt and its answer.
 
 
 def response_routes(daemon: Daemon) -> APIRouter:
     router = APIRouter(prefix="/v1/responses", responses=shapes.REFUSALS)
     responses = daemon.data.responses
 
-    async def load(tenant: str, id: str) -> Stored:
-        if not ids.is_response_id(id) or not (record := await responses.get(tenant, id)):
-            raise _missing(id)
-        return Stored(**json.loads(record))
-
-    async def conversation(tenant: str, body: ResponseBody) -> tuple[list[Json], list[int]]:
-        """All its items, and the tokens of the response that it follows."""
-        items = []
-        tokens = []
-        if body.previous_response_id is not None:
-            before = await load(tenant, body.previous_response_id)
-            items = before.items + before.response["output"]
-            tokens = before.tokens
-        outputs: dict[str, list[Json]] = {}
-        for item in body.items():
-            if item.get("type") == "item_reference" or item.keys() == {"id"}:
-                if (source := ids.response_of(str(item.get("id")))) not in outputs:
-                    if not source or len(outputs) == MAX_REFERRED:
-                        raise _bad_reference(item)
-                    outputs[source] = (await load(tenant, source)).response["output"]
-                if not (found := [each for each in outputs[source] if each["id"] == item["id"]]):
-                    raise _bad_reference(item)
-                item = found[0]
-            items.append(item)
-        return items, tokens
-
     @router.post("", response_model=shapes.ModelResponse, responses=EVENTS, openapi_extra=NO_422)
     async def create_response(who: Who, body: ResponseBody, request: Request) -> Response:
         """Answers a conversation, as OpenAI's route does. The model may be TECHNIQUE@MODEL."""
         if body.store and not (own := daemon.settings.of(who.tenant)).response_space:
             raise too_large(own)
-        items, previous = await conversation(who.tenant, body)
+        items, previous = await conversation(daemon, who.tenant, body)
         id = ids.new_response_id(request.headers.get(ids.CONVERSATION_HEADER, ""))
 
         async def keep(response: Json, tokens: list[int]) -> None:
@@ -74,12 +39,13 @@ def response_routes(daemon: Daemon) -> APIRouter:
                 await responses.save(who.tenant, id, record)
 
         runs, updates = await answering.begin(daemon, who, body.chat(items), previous)
-        return await give(request, runs, updates, ResponseWriter(id, body, runs, keep), body.stream)
+        writer = ResponseWriter(id, body, runs, runs.target.defaults(daemon), keep)
+        return await give(request, runs, updates, writer, body.stream)
 
     @router.post("/input_tokens", response_model=shapes.InputTokens, openapi_extra=NO_422)
     async def count_input_tokens(who: Who, body: ResponseBody, request: Request) -> Response:
         """The length of the prompt that the same request would have."""
-        items, previous = await conversation(who.tenant, body)
+        items, previous = await conversation(daemon, who.tenant, body)
         runs = Runs(daemon, who, await names.resolve(daemon, who.tenant, body.model))
         found = await tokenize(request, runs, body.chat(items).to_count() | {"previous": previous})
         return answer({"object": "response.input_tokens", "input_tokens": found["count"]})
@@ -89,7 +55,7 @@ def response_routes(daemon: Daemon) -> APIRouter:
         """A stored response."""
         if stream:
             raise BadParameter("stream", "a stored response has no events. Leave out stream.")
-        return answer((await load(who.tenant, id)).response)
+        return answer((await load(daemon, who.tenant, id)).response)
 
     @router.get("/{id}/input_items", response_model=shapes.Items, openapi_extra=NO_422)
     async def list_input_items(
@@ -100,8 +66,12 @@ def response_routes(daemon: Daemon) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
         """What a stored response answers, with the items of the responses that it follows."""
-        stored = await load(who.tenant, id)
+        stored = await load(daemon, who.tenant, id)
         items = [_listed(item, ids.item_id("in", id, n)) for n, item in enumerate(stored.items)]
+        counts = Counter(item["id"] for item in items)
+        for number, item in enumerate(items):
+            if counts[item["id"]] > 1:  # Some clients give all their items one id.
+                item["id"] = ids.item_id("in", id, number)
         items = items if order == "asc" else items[::-1]
         places = {"": 0} | {item["id"]: number for number, item in enumerate(items, 1)}
         if (start := places.get(after)) is None:
@@ -116,7 +86,7 @@ def response_routes(daemon: Daemon) -> APIRouter:
     async def delete_response(who: Who, id: str) -> Response:
         """Those that follow it keep their own copies of its items."""
         if not ids.is_response_id(id) or not await responses.delete(who.tenant, id):
-            raise _missing(id)
+            raise missing(id)
         return answer({"id": id, "object": "response.deleted", "deleted": True})
 
     return router
@@ -132,19 +102,3 @@ def _listed(item: Json, id: str) -> Json:
         kind = {"type": "output_text", "annotations": []} if is_answer else {"type": "input_text"}
         listed["content"] = [{"text": text, **kind}]
     return listed
-
-
-def _missing(id: str) -> TartletError:
-    return TartletError(
-        "not-found",
-        f'no response {id[:64]!r} is stored. It may have had "store": false, or have been deleted, '
-        "expired (--response-ttl) or made room (--response-space). Send the whole conversation.",
-    )
-
-
-def _bad_reference(item: Json) -> BadParameter:
-    return BadParameter(
-        "input",
-        f"{item.get('id')!r:.80} is no output item of a stored response, or the input refers to "
-        f"over {MAX_REFERRED} responses. Send the item itself.",
-    )

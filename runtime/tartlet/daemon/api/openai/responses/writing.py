@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from tartlet.daemon.api.generation.answering import Update
-from tartlet.daemon.api.generation.giving import typed_event
+from tartlet.daemon.api.generation.giving import status_of, typed_event
 from tartlet.daemon.api.generation.runs import Piece, Runs
 from tartlet.daemon.api.openai.choices import logprob_entries
 from tartlet.daemon.api.openai.errors import error_body
@@ -25,19 +25,22 @@ _TEXT_EVENTS = {
 
 
 class ResponseWriter:
-    def __init__(self, id: str, body: ResponseBody, runs: Runs, keep: Keep) -> None:
+    def __init__(
+        self, id: str, body: ResponseBody, runs: Runs, defaults: dict[str, float], keep: Keep
+    ) -> None:
         self._id = id
-        self._streams = body.stream
+        self._body = body
         self._runs = runs
         self._keep = keep
         self._items: list[Json] = []
         self._open: Json | None = None  # The last item, while it is written.
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
+        self._untold: list[Json] = []  # The logprobs of tokens that have given no text yet.
         self._last = Piece(0, "")
         self._numbers = itertools.count()
         self._events: list[str] = []
-        self._response: Json = body.echo() | {
+        self._response: Json = body.echo(defaults) | {
             "id": id,
             "object": "response",
             "created_at": int(time.time()),
@@ -59,17 +62,18 @@ class ResponseWriter:
     def events(self, updates: list[Update]) -> str:
         for update in updates:
             self._last = update.piece
-            logprobs = logprob_entries(update.logprobs or [])
+            self._untold += logprob_entries(update.logprobs or [])
             for kind, text in update.deltas:
                 if kind == "call":
-                    call = {"call_id": f"call_{secrets.token_hex(12)}", "name": text}
+                    call = {"call_id": f"call_{secrets.token_hex(12)}"} | self._body.called(text)
                     self._begin("fc", {"type": "function_call", "arguments": ""} | call)
                 elif kind in ("called", "broken"):
                     self._end("completed" if kind == "called" else "incomplete")
                 else:
                     self._begin_text(kind)
-                    self._add(text, logprobs if kind == "content" else None)
-                    logprobs = [] if kind == "content" else logprobs
+                    self._add(text, self._untold if kind == "content" else None)
+            if update.deltas:
+                self._untold = []
         return self._take_events()
 
     async def last_events(self) -> str:
@@ -91,7 +95,10 @@ class ResponseWriter:
         return self._take_events()
 
     def error_events(self, error: TartletError) -> str:
-        failure = {"code": "server_error", "message": error.message}
+        code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(
+            status_of(error), "server_error"
+        )
+        failure = {"code": code, "message": error.message}
         self._tell("error", **_error_fields(error))
         self._tell(
             "response.failed", response=self._response | {"status": "failed", "error": failure}
@@ -117,7 +124,9 @@ class ResponseWriter:
 
     def _add(self, text: str, logprobs: list[Json] | None) -> None:
         self._texts.append(text)
-        self._logprobs += logprobs or []
+        if logprobs:
+            self._logprobs += logprobs
+            self._untold = []
         more = {} if logprobs is None else {"logprobs": logprobs}
         name = _TEXT_EVENTS[self._items[-1]["type"]]
         self._tell(f"{name}.delta", **self._place(), delta=text, **more)
@@ -163,7 +172,7 @@ class ResponseWriter:
         }
 
     def _tell(self, type: str, **fields: object) -> None:
-        if self._streams:
+        if self._body.stream:
             head = {"type": type, "sequence_number": next(self._numbers)}
             self._events.append(typed_event(head | fields))
 

@@ -5,7 +5,7 @@ from functools import reduce
 from itertools import combinations, islice
 from typing import Any
 
-from tartlet.text.schemas_document import Document, Node, Schema
+from tartlet.text.schemas.document import Document, Node, Schema
 
 # Types that don't overlap: a `number` is an integer or a fraction.
 KINDS = frozenset({"null", "boolean", "integer", "fraction", "string", "array", "object"})

@@ -5,9 +5,9 @@ import re
 from typing import Any, NamedTuple
 
 from tartlet.errors import TartletError, invalid
-from tartlet.text.schemas_document import Document, Node, Schema
-from tartlet.text.schemas_patterns import regular_patterns
-from tartlet.text.schemas_shapes import KINDS, Shapes, kinds_of
+from tartlet.text.schemas.document import Document, Node, Schema
+from tartlet.text.schemas.patterns import regular_patterns
+from tartlet.text.schemas.shapes import KINDS, Shapes, kinds_of
 
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 UPPER_BOUNDS = ("maximum", "exclusiveMaximum")

@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from tartlet.errors import TartletError, invalid
-from tartlet.text.schemas import LOWER_BOUNDS, UPPER_BOUNDS, Part, Rewriter
-from tartlet.text.schemas_document import Node
+from tartlet.text.schemas.document import Node
+from tartlet.text.schemas.rewriting import LOWER_BOUNDS, UPPER_BOUNDS, Part, Rewriter
 
 Check = Callable[[Node], str]  # Why llguidance refuses a schema, or nothing.
 

@@ -1,0 +1,1 @@
+"""Puts JSON Schemas, as tools really write them, in the form that llguidance follows."""
