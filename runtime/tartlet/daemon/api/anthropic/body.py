@@ -203,7 +203,7 @@ def _text(content: Any, place: str, is_result: bool = False) -> str:
                 raise BadParameter(
                     place.partition("[")[0],
                     f"{place} has a block of the type {kind!r:.40} that can't be used there. "
-                    "Models take only text, thinking, tool_use and tool_result, with all their fields.",
+                    "Models take only text, thinking, tool_use and tool_result, each complete.",
                 )
     return "\n".join(texts)
 
