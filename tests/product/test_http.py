@@ -76,7 +76,7 @@ def test_events_stream_and_can_be_read_again_from_a_cursor(http):
         ("GET", "/page/..%2Froutes.py", None, 404, "has no file"),
         ("DELETE", "/v1/inferlets/chat", None, 400, "not an upload"),
         ("PUT", "/v1/inferlets/a%20b", None, 400, "can't name"),
-        ("PUT", "/v1/inferlets/..%2Fx", None, 404, "Not Found"),
+        ("PUT", "/v1/inferlets/..%2Fx", None, 404, "no route PUT"),
         ("PUT", "/v1/inferlets/empty", None, 422, "no `async def main"),
     ],
 )

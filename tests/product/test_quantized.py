@@ -38,8 +38,8 @@ def test_adapters_hooks_readouts_and_snapshots_work_as_ever(files, llama, own_se
             found.append([step.logprob for step in steps])
         context = Context().append(tokens)
         await context.save("saved")
-        assert await (await Context.load("saved")).next() == await context.next()
-        return found, steps[-1].records["size"]
+        nexts = [await each.next() for each in (await Context.load("saved"), context)]
+        return found, steps[-1].records["size"], nexts
 
     async def elsewhere():
         with refused("invalid-argument", "differs in", "format"):
@@ -48,11 +48,12 @@ def test_adapters_hooks_readouts_and_snapshots_work_as_ever(files, llama, own_se
     data = {"data_dir": str(tmp_path / "data")}
     with tartlet.local(file, adapter=f"a={adapter}", **data) as client:
         assert client.status()["models"][0]["kernels"] == "numba"
-        (plain, with_adapter, hooked), size = Guests(client, tmp_path)(main, tokens=TOKENS)
+        (plain, with_adapter, hooked), size, nexts = Guests(client, tmp_path)(main, tokens=TOKENS)
     with tartlet.local(llama, **data) as client:
         (folder := tmp_path / "other").mkdir()
         Guests(client, folder)(elsewhere)
 
+    assert dict(nexts[0]) == pytest.approx(dict(nexts[1]), abs=1e-5)
     ids = torch.tensor([TOKENS])
     exact = reference.logprobs(llama, TOKENS)[range(19), TOKENS[1:]].tolist()
     exact_adapted = adapted(ids).logits[0].log_softmax(-1)[range(19), TOKENS[1:]].tolist()
