@@ -36,6 +36,8 @@ RUNNABLE = {
     # All but a few instructions of that for AVX-512.
     "portable, wide": instructions.AVX512_VNNI._replace(kind="portable"),
 } | ({"avx2": instructions.AVX2} if HERE.has("avx2") else {})
+if HERE.has("avx512vnni") and HERE.has("avx512vl"):  # AVX-VNNI's instruction, in another encoding.
+    RUNNABLE["vnni, narrow"] = instructions.AVX_VNNI
 
 
 def kernels_for(layout, kind=NumbaKernels, device="cpu", dtype=torch.float32, **config):
