@@ -110,6 +110,7 @@ class Family:
             _, content, calls = split_reply("", text, schemas)
             assert calls and not content, text
             for name, arguments in calls:
-                jsonschema.validate(arguments, {"additionalProperties": False} | schemas[name])
+                closed = {"additionalProperties": "anyOf" in schemas[name]}
+                jsonschema.validate(arguments, closed | schemas[name])
                 names.add(name)
         return names

@@ -14,6 +14,11 @@ from agents_kit import HELLO, THINK, Verdict
 from toolbox import SCHEMAS
 
 TOOLS = [{"name": name, "input_schema": schema} for name, schema in SCHEMAS.items()]
+MISSPELT_RESULT = {
+    "type": "tool_result",
+    "tool_use_id": "a",
+    "content": [{"type": "txt", "text": "a"}],
+}
 GREEDY = {"temperature": 0}
 EVENT = pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent)
 
@@ -124,6 +129,13 @@ def test_a_tool_loop_of_two_turns(claude, caller):
     ]
 
 
+def test_a_stop_sequence_within_a_call_ends_a_stream_as_it_does_a_message(claude, caller):
+    request = {"model": f"agent@{caller.name}", "tools": TOOLS, "stop_sequences": ["rich"]}
+    request |= {"max_tokens": 99, "messages": [HELLO[0] | {"name": None}]}
+    events = list(claude.messages.create(**request, stream=True))
+    assert events[-2].delta.stop_reason == claude.messages.create(**request).stop_reason
+
+
 def test_what_an_agent_cannot_take_back_does_not_end_its_conversation(claude, caller):
     call = {"type": "tool_use", "id": "a", "name": "now", "input": {"a": "\ud83d"}}
     parts = [{"type": "image", "source": {}}, {"type": "text", "text": "cut \ud83d"}]
@@ -178,6 +190,7 @@ def test_what_is_too_long_is_counted_but_not_answered(claude, caller):
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "no built-in"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "f"}}, "one of them"),
         ({"context_management": {"edits": [{"type": "compact"}]}}, "Shorten it"),
+        ({"messages": [{"role": "user", "content": [MISSPELT_RESULT]}]}, "'txt'"),
         ({"stop": ["a"]}, "stop_sequences"),
     ],
 )

@@ -146,6 +146,32 @@ def test_a_stream_has_the_logprobs_of_all_tokens(api, llama):
     assert len(response.output[0].content[0].logprobs) == 40
 
 
+def test_a_name_with_a_dot_is_not_taken_for_a_namespaces(calling, caller):
+    space = {"type": "namespace", "name": "sky", "description": "", "tools": FLAT[:1]}
+    request = {"model": f"agent@{caller.name}", "input": "hello"}
+    call = calling.responses.create(**request, tools=[FLAT[0] | {"name": "sky.x"}, space]).output[2]
+    assert (call.namespace, call.name) == (None, "sky.x")
+    with pytest.raises(openai.BadRequestError, match="two tools"):
+        calling.responses.create(**request, tools=[FLAT[0] | {"name": "sky.weather"}, space])
+    plain, described = (
+        calling.responses.input_tokens.count(model=caller.name, input="a", tools=[tool])
+        for tool in (space, space | {"description": "the dog " * 50})
+    )
+    assert described.input_tokens > plain.input_tokens + 50
+
+
+def test_the_logprobs_of_a_text_leave_out_the_reasoning(calling, caller):
+    request = {"model": caller.name, "input": "hello", "max_output_tokens": 12, "top_logprobs": 1}
+    texts = []
+    for seed in range(12):
+        body = {"seed": seed, "logit_bias": {THINK: 7, END_THINK: 7}}
+        match both_ways(calling, **request, extra_body=body).output:
+            case [_, message] if (text := message.content[0]).text:
+                spelled = b"".join(bytes(entry.bytes) for entry in text.logprobs)
+                texts.append((spelled.decode(errors="replace").strip(), text.text.strip()))
+    assert texts and all(spelled == text for spelled, text in texts), texts
+
+
 def test_a_follow_up_computes_only_its_new_tokens(api, llama):
     """The answer is spelled letter by letter, which is not how its text would be tokenized."""
     tokenizer = reference.tokenizer(llama)

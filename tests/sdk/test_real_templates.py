@@ -169,6 +169,17 @@ def test_text_may_come_before_a_call_that_is_still_held_to_its_schema(name):
     assert not family.accepts(f"I <add>.\n{call.replace('7', '700')}", required=False)
 
 
+def test_a_parameter_of_a_union_is_read_as_the_branch_that_the_grammar_has_followed():
+    def branch(kind, **members):
+        members = {"kind": {"const": kind}} | members
+        return {"type": "object", "properties": members, "required": list(members)}
+
+    digits = {"type": "string", "pattern": "^(1|true|x)$"}
+    options = [branch("a", zip=digits), branch("b", v=digits), branch("c", v={"enum": [2, False]})]
+    (union := tool("f"))["function"]["parameters"] = {"type": "object", "anyOf": options}
+    assert family_of("Qwen3-Coder").draw_valid_calls([union], 30) == {"f"}
+
+
 def test_what_a_form_cannot_enforce_is_refused_only_under_strict():
     tools = [tool("wait", time={"type": "string", "format": "duration"})]
     with pytest.raises(TartletError, match=r"tool 'wait'.*#/properties/time: format.*strict"):

@@ -70,6 +70,9 @@ ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
         ("use <tool_call> tags.</b>", "", "use <tool_call> tags.</b>", []),
         (f'{ANALYSIS} to=functions.f<|channel|>analysis code<|message|>{{"a":1}}', "hm", "", [F]),
         (f"{ANALYSIS}<|channel|> final <|constrain|>json<|message|>{{}}", "hm", "{}", []),
+        (XML[:-13], "", "", [F]),
+        (HERMES[12:], "", "", [F]),
+        ('{"thought": "so", "name": "f", "arguments": {"a": 1}}', "", "", [F]),
         (XML[:-30], "", XML[:-30], []),
         (XML.replace("1", "a</parameter>b"), "", "", [("f", {"a": "a</parameter>b"})]),
         ('<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]', "", "", [F]),
@@ -100,6 +103,7 @@ def test_reasoning_that_the_template_has_opened_is_found():
 def test_json_without_a_mark_calls_only_an_offered_tool():
     text = '{"name": "f", "parameters": {"a": 1}}'
     assert in_pieces(text, 99, {"f": {}}).tool_calls == (F,)
+    assert in_pieces('<|python_tag|>f{"a": 1}', 1, {"f": {}}).tool_calls == (F,)
     assert in_pieces(text, 99, {"g": {}}) == ("", text, ())
     assert in_pieces(HERMES, 99, {}) == ("", HERMES, ())
 
@@ -116,6 +120,7 @@ def test_json_without_a_mark_calls_only_an_offered_tool():
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"$ref": "#/$defs/code"}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
+        ({"oneOf": [{"const": str(n)} for n in range(200)]}, "150", "150"),
         ({"type": "array"}, "['x', None]", ["x", None]),
     ],
 )
@@ -177,6 +182,15 @@ def test_neither_spaces_nor_a_schema_that_refers_to_itself_make_reading_slow():
 def test_under_a_grammar_only_the_form_that_it_guards_is_read():
     reader = ReplyReader({"f": {}}, streams=False, only=FORMS[0])
     assert parts_of(reader.push(XML + HERMES, True)) == ("", XML, (F,))
+    channel = ' to=functions.f<|channel|>commentary<|message|>{"a":1}'
+    assert not parts_of(ReplyReader({"f": {}}, False, only=FORMS[0]).push(channel, True))[2]
+    text = json.dumps({"name": XML.replace("\n", "")})
+    (xml,) = (form for form in FORMS if form.call.startswith("<tool_call>\n<function"))
+    assert ReplyReader({"f": {}}, True, only=xml).push(text, False) == [("content", text)]
+
+
+def test_tags_without_their_outer_pair_leave_nothing_in_the_content():
+    assert in_pieces(f"{XML[12:-13]}\nDone.", 1, {"f": {}}) == ("", "Done.", (F,))
 
 
 def homemade(name, tags_are_tokens=True):

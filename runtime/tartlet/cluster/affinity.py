@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from tartlet.daemon.api.anthropic.body import BILLING_HEADER
+from tartlet.daemon.api.anthropic.body import is_billing_header
 
 PROMPT_FIELDS = ("args", "system", "instructions", "messages", "prompt", "input")
 BLOCK = 128
@@ -44,7 +44,7 @@ def keys_of(tenant: str, session: str | None, body: bytes) -> list[int]:
 def _leaves(value: Any) -> Iterator[str]:
     """Texts and lists of tokens. Other values are options, on which no KV depends."""
     if isinstance(value, str):
-        yield "" if value.startswith(BILLING_HEADER) else value
+        yield "" if is_billing_header(value) else value
     elif isinstance(value, list) and value and isinstance(value[0], int):
         yield ",".join(map(str, value[:MOST_CHARACTERS]))
     elif isinstance(value, list | dict):

@@ -45,6 +45,7 @@ _NO_TEXT = [
         "<|channel|>commentary$TYPE<|message|>",
     )
 ]
+_STRAY_CLOSING = marks("</tool_call>")  # Of a model that has left out the opening tag.
 _ARGUMENT_KEYS = ("arguments", "parameters")
 # An object's first key, or what shows that it has none. The group is a key that a call may have.
 _FIRST_KEY = re.compile(r'\s*+\{\s*+(?:"(name|arguments|parameters|type|id)"|"[^"]*+"|[^"])')
@@ -127,6 +128,7 @@ class ReplyReader:
         only: Form | None = None,
     ) -> None:
         self._forms = FORMS if only is None else (only,)
+        self._reads_channel_calls = (any_tool or bool(schemas)) and only in (None, *GPT_OSS)
         self._schemas = schemas
         self._streams = streams
         self._any_tool = any_tool
@@ -180,7 +182,7 @@ class ReplyReader:
             if not mark:
                 yield from cursor.up_to(_CHANNEL_MARKS, self._content, trims=False)
                 continue
-            heads = {_head(form, ""): form for form in GPT_OSS if self._reads_calls}
+            heads = {_head(form, ""): form for form in GPT_OSS if self._reads_channel_calls}
             cursor.taken = []
             if not (found := (yield from cursor.match(_ANALYSIS, *_NO_TEXT, *heads))):
                 cursor.skip(mark)
@@ -200,10 +202,15 @@ class ReplyReader:
             yield from cursor.skip_space()
 
     def _json_answer(self) -> Waits[None]:
-        """It is a call with no mark, or else content, in whose strings no mark counts."""
+        """It is a call with no mark, or else content, in whose strings no mark counts.
+
+        A stream holds it back as a possible call only if its first key is one that calls have.
+        """
         cursor = self._cursor
-        if (found := (yield from cursor.look(_FIRST_KEY))) and found[1]:
-            return (yield from self._calls("{"))
+        if any(form.mark == "{" for form in self._forms):
+            found = yield from cursor.look(_FIRST_KEY)
+            if found and (found[1] or not self._streams):
+                return (yield from self._calls("{"))
         cursor.taken = taken = list[str]()
 
         def pass_on(_: str = "") -> None:
@@ -219,7 +226,7 @@ class ReplyReader:
         cursor = self._cursor
         heads = {_head(form, form.opening): form for form in self._forms if form.mark == mark}
         cursor.taken = []
-        if not (found := (yield from cursor.match(*heads))):
+        if not heads or not (found := (yield from cursor.match(*heads))):
             cursor.skip(mark)
             self._content("".join(cursor.taken))
         else:
@@ -256,8 +263,14 @@ class ReplyReader:
             return False
         self._call_begun = False
         self._give("called")
-        if form.tail.strip():
-            yield from cursor.match(compiled(form.tail))
+        tail = form.tail
+        if form.parameter:
+            yield from cursor.match(compiled(end := arguments_end(form)))
+            tail = tail.removeprefix(end)
+        if tail.strip():
+            yield from cursor.match(compiled(tail))
+        elif closing := (yield from cursor.peek(_STRAY_CLOSING)):
+            cursor.skip(closing)
         return True
 
     def _object(self, is_marked: bool) -> Waits[None]:

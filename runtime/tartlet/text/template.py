@@ -87,7 +87,9 @@ class ChatTemplate:
             if self._drops_strings(name):
                 messages = list(map(_in_parts, messages))
             text = template.render(self._tokens | defaults | variables | {"messages": messages})
-            text.encode()  # JSON can smuggle in half a surrogate pair.
+            text.encode()
+        except UnicodeEncodeError:
+            raise invalid("a message or a tool holds half a surrogate pair. Remove it.") from None
         except Exception as error:  # A template is a program, and can raise anything.
             raise invalid(f"the chat template of {self._model} refuses this: {error}") from None
         return text

@@ -42,6 +42,7 @@ def install(app: FastAPI) -> None:
         path = request.scope["path"][:200]
         message = f"there is no route {request.method} {path!r}. /docs lists those that there are."
         if (status := missed.status_code) == 405:
+            message = f"{path!r} takes no {request.method}. /docs lists its methods."
             refused = http.refusal_to(request, invalid(message), status)
             refused.headers.update(missed.headers or {})
             return refused

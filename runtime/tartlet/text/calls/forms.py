@@ -179,6 +179,7 @@ FORMS = (
     _LLAMA,
     replace(_LLAMA, opening="<|python_tag|>"),
     replace(_LLAMA, opening="<|python_tag|>[", between=", ", closing="]"),
+    Form("Llama", "<|python_tag|>$NAME$ARGUMENTS", single=True, is_like_prose=True),
     Form("Functionary", "<function=$NAME>$ARGUMENTS</function>", is_like_prose=True),
     _listed("Mistral", "[TOOL_CALLS]["),
     _listed("Mistral", "[TOOL_CALLS] ["),

@@ -8,14 +8,15 @@ from tartlet.errors import invalid
 from tartlet.text.calls.branches import Schema, branches, moved
 from tartlet.text.calls.forms import Form
 from tartlet.text.calls.lark import ANY, Lark
-from tartlet.text.calls.types import TYPES, types_of
+from tartlet.text.calls.types import TYPES, parameter_types, types_of
 from tartlet.text.grammar import inline_json
 
 LONGEST_EXACT = 64  # Of a maxLength. Past it, a string can't hold the start of a closing tag.
 _COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 _PYTHON = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
-# Strings that would be read as these types. A misread null or boolean is still valid.
+# Strings that would be read as these types. One that is read as null is still valid.
 _LIKE = {
+    "boolean": r"/\s*([tT]rue|[fF]alse)\s*/",
     "number": r"/\s*-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*/",
     "array": r"/\s*\[(?s:.*)/",
     "object": r"/\s*\{(?s:.*)/",
@@ -83,7 +84,8 @@ class RawValues:
 
         if key is not None and (key != key.strip() or not re.fullmatch(r'[^<>"\n]{1,128}', key)):
             raise invalid(f"this model's calls can't name the parameter {key!r}. Rename it.")
-        rivals = set() if "$IS_STRING" in before else types_of(schema, self._root) & _LIKE.keys()
+        read_as = types_of(schema, self._root) if key is None else parameter_types(self._root, key)
+        rivals = set() if "$IS_STRING" in before else read_as & _LIKE.keys()
         options = []
         for branch in self._typed_branches(schema):
             if branch["type"] == "string":

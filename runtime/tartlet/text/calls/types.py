@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")  # An integer is a number.
-MAX_PARTS = 128  # That one question looks at. The rest may have any type.
+MAX_PARTS = 128  # That one question looks at. A longer list is judged by its first.
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -30,7 +30,8 @@ def types_of(schema: Any, root: Any) -> set[str]:
 
 
 def parameter_types(root: Any, key: str) -> set[str]:
-    return _Question(root).of_member(root, key)
+    types = _Question(root).of_member(root, key)
+    return set(TYPES) if types is None else types
 
 
 def resolve(reference: Any, root: Any) -> Any:
@@ -52,35 +53,42 @@ class _Question:
     def of_value(self, schema: Any) -> set[str]:
         if not isinstance(schema, dict):
             return set() if schema is False else set(TYPES)
-        types = self._combined(schema, self.of_value)
+        types = set(TYPES).intersection(*self._combined(schema, self.of_value))
         if named := schema.get("type"):
             names = named[:MAX_PARTS] if isinstance(named, list) else [named]
-            types &= {"number" if name == "integer" else str(name)[:8] for name in names}
+            names = ["number" if name == "integer" else name for name in names]
+            types &= {name for name in TYPES if name in names}
         if "const" in schema:
             types &= {type_of(schema["const"])}
         if isinstance(options := schema.get("enum"), list):
             types &= set(map(type_of, options[:MAX_PARTS]))
         return set() if schema.get("not") in ({}, True) else types
 
-    def of_member(self, schema: Any, key: str) -> set[str]:
+    def of_member(self, schema: Any, key: str) -> set[str] | None:
+        """None if the schema doesn't speak of the key: such a branch of a union is left out."""
         if not isinstance(schema, dict):
-            return set(TYPES)
+            return None
         named = schema.get("properties")
         is_named = isinstance(named, dict) and key in named
-        own = self.of_value(
-            schema["properties"][key] if is_named else schema.get("additionalProperties")
-        )
-        return own & self._combined(schema, lambda part: self.of_member(part, key))
+        own = schema["properties"][key] if is_named else schema.get("additionalProperties")
+        said = [self.of_value(own)] if is_named or own not in (None, True) else []
+        said += self._combined(schema, lambda part: self.of_member(part, key))
+        return set.intersection(*said) if said else None
 
-    def _combined(self, schema: dict[str, Any], ask: Callable[[Any], set[str]]) -> set[str]:
-        """What the schemas that it is made of allow together."""
-        types = set(TYPES)
+    def _combined(
+        self, schema: dict[str, Any], ask: Callable[[Any], set[str] | None]
+    ) -> list[set[str]]:
+        """What each keyword that combines schemas allows."""
+        allowed = []
         for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
             parts = schema.get(keyword)
             if keyword == "$ref" and parts:
                 parts = [resolve(parts, self._root)]
-            if isinstance(parts, list) and 0 < len(parts) <= self._parts_left:
-                self._parts_left -= len(parts)
-                answers = list(map(ask, parts))
-                types &= set.intersection(*answers) if keyword == "allOf" else set.union(*answers)
-        return types
+            if not isinstance(parts, list):
+                continue
+            if len(parts) > self._parts_left:
+                parts = parts[: self._parts_left // 2]  # The other half is for their own parts.
+            self._parts_left -= len(parts)
+            if answers := [types for types in map(ask, parts) if types is not None]:
+                allowed += answers if keyword == "allOf" else [set.union(*answers)]
+        return allowed

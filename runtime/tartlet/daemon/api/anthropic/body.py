@@ -68,6 +68,16 @@ class CountBody(Conversing):
     output_config: OutputConfig = OutputConfig()
     context_management: dict[str, Any] = Field({}, description="Only edits that keep all.")
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _drop_nulls(cls, turns: Any) -> Any:
+        if not isinstance(turns, list) or len(turns) > MAX_MESSAGES:
+            return turns
+        return [
+            {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else turn
+            for turn in turns
+        ]
+
     @field_validator("context_management")
     @classmethod
     def _check_edits(cls, management: Json) -> Json:
@@ -78,7 +88,8 @@ class CountBody(Conversing):
         return management
 
     def chat(self) -> ChatBody:
-        system = _text([b for b in _blocks(self.system) if not _is_billing_header(b)], "system")
+        told = [b for b in _blocks(self.system) if not is_billing_header(b.get("text"))]
+        system = _text(told, "system")
         messages = [{"role": "system", "content": system}] if system else []
         numbered = enumerate(self.messages)
         for role, turns in groupby(numbered, key=lambda pair: pair[1]["role"]):
@@ -127,9 +138,8 @@ class MessageBody(CountBody):
         return ["max_tokens"] if is_asked_for else ["max_tokens", "thinking_token_budget"]
 
 
-def _is_billing_header(block: Json) -> bool:
+def is_billing_header(text: Any) -> bool:
     """It differs in each request, and so would keep every prompt out of the prefix cache."""
-    text = block.get("text")
     return isinstance(text, str) and text.startswith(BILLING_HEADER) and "\n" not in text.strip()
 
 
@@ -196,7 +206,7 @@ def _text(content: Any, place: str, is_result: bool = False) -> str:
                 "content": inner,
             }:
                 texts += [title, source, _text(inner, place, is_result)]
-            case {"type": str(other)} if is_result and other != "text":
+            case {"type": str(other)} if is_result and not _holds_text(block):
                 texts.append(omitted(other))
             case _:
                 kind = block.get("type") if isinstance(block, dict) else None
@@ -206,6 +216,10 @@ def _text(content: Any, place: str, is_result: bool = False) -> str:
                     "Models take only text, thinking, tool_use and tool_result, each complete.",
                 )
     return "\n".join(texts)
+
+
+def _holds_text(block: Json) -> bool:
+    return "text" in block or block["type"] in ("text", "search_result")
 
 
 def _tool(tool: Json, number: int) -> Json:

@@ -54,11 +54,12 @@ class MessageWriter:
             self._tell("message_start", message=self._message | {"usage": self._usage()})
         for update in updates:
             self._last = update
+            is_cut = update.finish_reason == "length" or update.piece.stop_string
             for kind, text in update.deltas:
                 if kind == "call":
                     id = f"toolu_{secrets.token_hex(12)}"
                     self._begin({"type": "tool_use", "id": id, "name": text, "input": {}})
-                elif kind == "broken" and update.finish_reason != "length":
+                elif kind == "broken" and not is_cut:
                     # Clients would take the arguments so far for all of them.
                     raise TartletError("failed", INVALID_CALL)
                 elif kind in ("called", "broken"):

@@ -127,8 +127,8 @@ class ChatBody(Generating, Conversing):
         if not names <= set(map(_function_name, self.tools)) or (required and not names):
             raise BadParameter(
                 "tool_choice",
-                "tool_choice must be automatic or none, or, with tools, demand a call or give the "
-                "name of one of them, in this API's form.",
+                "tool_choice must be auto or none, or, with tools, required (any, for messages) "
+                "or the name of one of them, in this API's form.",
             )
         return [tool for tool in self.tools if _function_name(tool) in names], required
 

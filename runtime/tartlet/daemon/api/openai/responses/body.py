@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, field_validator
 
 from tartlet.daemon.api.generation.bodies import Body, Count, Part, StreamOptions
 from tartlet.daemon.api.generation.chat import (
@@ -64,6 +64,17 @@ class ResponseBody(Conversing):
     truncation: Literal["auto", "disabled"] = Field("disabled", description="Nothing is ever cut.")
     background: Literal[False] = False
 
+    _called: dict[str, Json] = PrivateAttr({})  # The fields of a call, by the full name.
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _check_input(cls, given: Any) -> Any:
+        is_items = isinstance(given, list) and all(isinstance(item, dict) for item in given)
+        if isinstance(given, str) or (is_items and len(given) <= MAX_MESSAGES):
+            return given
+        message = f"input must be a text, or a list of up to {MAX_MESSAGES:,} objects."
+        raise BadParameter("input", message)
+
     def items(self) -> list[Json]:
         if isinstance(self.input, str):
             return [{"role": "user", "content": self.input}]
@@ -78,7 +89,7 @@ class ResponseBody(Conversing):
         return self._chat(
             messages=messages,
             max_tokens=self.max_output_tokens,
-            tools=[each for n, tool in enumerate(self.tools) for each in _tools(tool, n)] or None,
+            tools=self._functions() or None,
             tool_choice=None if self.tool_choice == "auto" else _tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=_response_format(self.text.format),
@@ -88,12 +99,22 @@ class ResponseBody(Conversing):
             top_logprobs=self.top_logprobs,
         )
 
+    def _functions(self) -> list[Json]:
+        functions = []
+        known: dict[str, Json] = {}
+        for number, tool in enumerate(self.tools):
+            for member, namespace in _members(tool):
+                functions.append(_function(member, number, namespace))
+                fields = {"namespace": namespace["name"]} if namespace else {}
+                fields["name"] = member["name"]
+                if known.setdefault(name := _full_name(fields), fields) != fields:
+                    raise BadParameter("tools", f"two tools are named {name!r:.80}. Rename one.")
+        self._called = known
+        return functions
+
     def called(self, name: str) -> Json:
         """The fields that name a tool in a call, for the name that the model knows it by."""
-        for tool in self.tools:
-            if tool["type"] == "namespace" and name.startswith(f"{tool['name']}."):
-                return {"namespace": tool["name"], "name": name.removeprefix(f"{tool['name']}.")}
-        return {"name": name}
+        return self._called.get(name, {"name": name})
 
     def echo(self, defaults: dict[str, float]) -> Json:
         """The fields that a response repeats. `defaults` are the model's own."""
@@ -164,23 +185,29 @@ def _text(content: Any, place: str, is_result: bool = False) -> str:
     return "\n".join(texts)
 
 
-def _tools(tool: Json, number: int) -> list[Json]:
+def _members(tool: Json) -> list[tuple[Any, Json]]:
+    """Each with its namespace, which is empty for a tool that stands alone."""
     match tool:
-        case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
-            return [_function(member, number, namespace) for member in members]
-    return [_function(tool, number, "")]
+        case {"type": "namespace", "name": str(name), "tools": list(members)} if len(name) <= 64:
+            return [(member, tool) for member in members]
+    return [(tool, {})]
 
 
-def _function(tool: Any, number: int, namespace: str) -> Json:
+def _function(tool: Any, number: int, namespace: Json) -> Json:
     match tool:
         case {"type": "function", "name": str()}:
             function = {key: tool[key] for key in _FUNCTION_FIELDS if tool.get(key) is not None}
-            function["name"] = _full_name(tool | {"namespace": namespace})
+            function["name"] = _full_name(tool | {"namespace": namespace.get("name")})
+            # Once is enough, and many times would let a small request grow without bound.
+            if (about := namespace.get("description")) and tool is namespace["tools"][0]:
+                lead = f"The tools of {namespace['name']}: {about}"
+                function["description"] = f"{lead}\n\n{function.get('description', '')}".strip()
             return {"type": "function", "function": function}
     raise BadParameter(
         "tools",
         f'tools[{number}] must be {{"type": "function", "name": ..., "parameters": ...}}, or a '
-        "namespace of those. There are no built-in or custom tools: turn them off in the client.",
+        "namespace of those, with a name of up to 64 characters. There are no built-in or custom "
+        "tools: turn them off in the client.",
     )
 
 

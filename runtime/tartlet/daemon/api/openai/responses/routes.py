@@ -1,6 +1,5 @@
 """The routes themselves."""
 
-import json
 from collections import Counter
 from typing import Annotated, Literal
 
@@ -35,8 +34,7 @@ def response_routes(daemon: Daemon) -> APIRouter:
 
         async def keep(response: Json, tokens: list[int]) -> None:
             if body.store:
-                record = json.dumps(Stored(response, items, tokens)._asdict())
-                await responses.save(who.tenant, id, record)
+                await responses.save(who.tenant, id, Stored(response, items, tokens).record())
 
         runs, updates = await answering.begin(daemon, who, body.chat(items), previous)
         writer = ResponseWriter(id, body, runs, runs.target.defaults(daemon), keep)

@@ -12,6 +12,7 @@ from tartlet.daemon.core import Daemon
 from tartlet.errors import TartletError
 
 MAX_REFERRED = 256  # Responses whose items one request may refer to.
+_BEFORE_OUTPUT = '{"response": {"output": '
 
 
 class Stored(NamedTuple):
@@ -20,6 +21,10 @@ class Stored(NamedTuple):
     response: Json
     items: list[Json]  # Its input, after all the items of the responses that it follows.
     tokens: list[int]  # Of its prompt and its answer.
+
+    def record(self) -> str:
+        """The output comes first, so that a reference to it needs no more of the record parsed."""
+        return json.dumps(self._replace(response={"output": None} | self.response)._asdict())
 
 
 async def load(daemon: Daemon, tenant: str, id: str) -> Stored:
@@ -49,8 +54,9 @@ async def conversation(
             if (source := ids.response_of(id)) not in outputs:
                 if not source or len(outputs) == MAX_REFERRED:
                     raise _bad_reference(id)
-                output = (await load(daemon, tenant, source)).response["output"]
-                _check_size(daemon, size := size + len(json.dumps(output)))
+                record = await _record(daemon, tenant, source)
+                output, end = json.JSONDecoder().raw_decode(record, len(_BEFORE_OUTPUT))
+                _check_size(daemon, size := size + end)
                 outputs[source] = {each["id"]: each for each in output}
             if not (item := outputs[source].pop(id, {})):
                 raise _bad_reference(id)

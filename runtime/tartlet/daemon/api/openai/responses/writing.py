@@ -12,6 +12,7 @@ from tartlet.daemon.api.openai.choices import logprob_entries
 from tartlet.daemon.api.openai.errors import error_body
 from tartlet.daemon.api.openai.responses.body import ResponseBody
 from tartlet.daemon.api.openai.responses.ids import item_id
+from tartlet.daemon.api.openai.responses.logprobs import Logprobs
 from tartlet.daemon.api.responses import Json
 from tartlet.errors import TartletError
 
@@ -36,7 +37,7 @@ class ResponseWriter:
         self._open: Json | None = None  # The last item, while it is written.
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
-        self._untold: list[Json] = []  # The logprobs of tokens that have given no text yet.
+        self._untold = Logprobs()
         self._last = Piece(0, "")
         self._numbers = itertools.count()
         self._events: list[str] = []
@@ -62,8 +63,10 @@ class ResponseWriter:
     def events(self, updates: list[Update]) -> str:
         for update in updates:
             self._last = update.piece
-            self._untold += logprob_entries(update.logprobs or [])
+            self._untold.add(logprob_entries(update.logprobs or []))
             for kind, text in update.deltas:
+                if kind != "content":
+                    self._untold.skip(text if kind == "reasoning" else "")
                 if kind == "call":
                     call = {"call_id": f"call_{secrets.token_hex(12)}"} | self._body.called(text)
                     self._begin("fc", {"type": "function_call", "arguments": ""} | call)
@@ -71,9 +74,7 @@ class ResponseWriter:
                     self._end("completed" if kind == "called" else "incomplete")
                 else:
                     self._begin_text(kind)
-                    self._add(text, self._untold if kind == "content" else None)
-            if update.deltas:
-                self._untold = []
+                    self._add(text, self._untold.take(text) if kind == "content" else None)
         return self._take_events()
 
     async def last_events(self) -> str:
@@ -124,9 +125,7 @@ class ResponseWriter:
 
     def _add(self, text: str, logprobs: list[Json] | None) -> None:
         self._texts.append(text)
-        if logprobs:
-            self._logprobs += logprobs
-            self._untold = []
+        self._logprobs += logprobs or []
         more = {} if logprobs is None else {"logprobs": logprobs}
         name = _TEXT_EVENTS[self._items[-1]["type"]]
         self._tell(f"{name}.delta", **self._place(), delta=text, **more)
