@@ -290,6 +290,7 @@ def test_a_damaged_header_loads_or_gets_one_line_in_little_memory(files, name, t
 def test_a_tag_fetches_just_its_parts_from_a_hub_and_then_needs_no_network(files, tmp_path):
     ggufs.rewrite(files["llama"], tmp_path / "m-Q8_0.gguf", split_max_tensors=20)
     served = {f"Q8_0/{part.name}": part.read_bytes() for part in tmp_path.iterdir()}
+    served["m-imatrix_Q2_K.gguf"] = b"a model, whose name is like that of statistics"
     others = ["m-Q4_0.gguf", "m-UD-Q4_0.gguf", "m-BF16.gguf", "mmproj-Q8_0.gguf"]
     others += ["MTP/mtp-m-Q8_0.gguf", "m-Q4_0-00001-of-00001.gguf"]
     listed = [{"type": "file", "path": x, "size": 1, "oid": "0"} for x in [*served, *others]]
@@ -334,7 +335,8 @@ def test_a_tag_fetches_just_its_parts_from_a_hub_and_then_needs_no_network(files
             return subprocess.check_output(command, env=env, text=True).splitlines()
 
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        path, twice, none = fetch("q8_0", "Q4_0", "F16")
+        path, twice, none, named = fetch("q8_0", "Q4_0", "F16", "m-imatrix_Q2_K")
         hub.shutdown()
     assert loaded(path)[1].layers == 2 and fetch("Q8_0") == [path]
+    assert named.endswith("/m-imatrix_Q2_K.gguf")
     assert twice.endswith("There are: m-Q4_0, m-UD-Q4_0.") and "Q8_0/m-Q8_0, m-BF16" in none

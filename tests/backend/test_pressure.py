@@ -4,6 +4,7 @@ import pytest
 
 from driver import Driver
 from fake import BruteForce, fake_engine, turned
+from tartlet_backend.engine import loop
 from tartlet_backend.kv import evictor
 from tartlet_backend.kv.owner import Owner
 from tartlet_backend.protocol import TRY_AGAIN
@@ -175,6 +176,106 @@ def test_keeping_tokens_takes_its_page_from_another_tenants_streams_if_it_must()
     assert not any(result.error.kind for result in driver.finish(*streams))
     driver.append(sequence, [1])
     assert goes_on(driver, sequence, model.part([*range(17), 19]).append([1])) is True
+
+
+def ask(driver, tenant, length, count):
+    sequence = driver.create([next(driver.ids)] * length, run=driver.open_run(tenant=tenant))
+    return sequence, driver.generate(sequence, count)
+
+
+def outcomes(driver, *asked):
+    """The kinds of their errors. Each sequence is dropped when its request ends."""
+    left = dict(asked)
+    for _ in range(1000):
+        driver.step()
+        for sequence in [each for each in left if driver.results[left[each]].done]:
+            driver.send(drop=sequence)
+            del left[sequence]
+        if not left:
+            return [driver.results[request].error.kind for _, request in asked]
+    raise AssertionError("they never end")
+
+
+def compaction(start, stop):
+    keep = range(start, stop)
+    return {"keep": keep, "state": {"tokens": list(keep), "positions": range(len(keep))}}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_compaction_that_keeps_failing_undoes_nobodys_work(overlap):
+    driver = start(pages=32, swap=0, overlap=overlap, tokens=32)
+    (large,) = hold(driver, "a", 1, 288, hidden=True)
+    _, prompt = ask(driver, "b", 190, 2)
+    for _ in range(20):
+        fork = driver.fork(large, 288)
+        request = driver.forward(fork, compact=compaction(1, 288))
+        while not driver.results[request].done:
+            driver.step()
+        assert driver.results[request].error.kind == "out-of-memory"
+        driver.send(drop=fork)
+    assert driver.results[prompt].done
+    assert driver.engine.status(tenants=True).tenants["b"].computed_tokens == 191
+
+
+def test_a_tenant_under_an_equal_share_keeps_its_kv_while_the_largest_runs():
+    driver = start(pages=32, swap=0, overlap=False)
+    held = hold(driver, "c", 4, 31, hidden=True)
+    largest = ask(driver, "a", 16 * 23 + 1, 12)
+    while not driver.results[largest[1]].tokens:
+        driver.step()
+    assert outcomes(driver, largest, ask(driver, "b", 10, 2)) == ["", ""]
+    assert all(goes_on(driver, *each) is True for each in held.items())
+
+
+def test_requests_that_keep_undoing_each_others_work_come_to_an_end(monkeypatch):
+    monkeypatch.setattr(loop, "GRACE_SECONDS", 0)
+    driver = start(pages=6, swap=0, overlap=True, tokens=8, checked=False)
+    for tenant in "abc":
+        hold(driver, tenant, 1, 15, hidden=True)
+    asked = [ask(driver, *each) for each in (("a", 36, 20), ("b", 39, 20), ("c", 43, 1))]
+    assert outcomes(driver, *asked) == ["out-of-memory", "out-of-memory", ""]
+
+
+def test_a_run_in_debt_goes_on_while_the_others_wait_for_its_pages(monkeypatch):
+    monkeypatch.setattr(loop, "GRACE_SECONDS", 0)
+    driver = start(pages=16, swap=0, overlap=False, checked=False)
+    hold(driver, "c", 4, 31, hidden=True)
+    debtor = ask(driver, "a", 65, 10)
+    while not driver.results[debtor[1]].tokens:
+        driver.step()
+    (request,) = driver.engine.scheduler.requests
+    waiter = ask(driver, "b", 64, 1)
+    driver.step()
+    request.run.charge(5)
+    assert outcomes(driver, debtor, waiter) == ["", ""]
+
+
+def test_a_request_that_waits_for_a_page_is_not_blamed_for_a_failed_step(monkeypatch):
+    monkeypatch.setattr(loop, "GRACE_SECONDS", 0)
+    driver = start(pages=16, swap=0, overlap=False, checked=False)
+    hold(driver, "a", 4, 31, hidden=True)
+    (stream,), (poisoned,) = (hold(driver, tenant, 1, 2, hidden=True) for tenant in "cb")
+    asked = [ask(driver, "a", 16 * 7, 1), (stream, driver.generate(stream, 13))]
+    for _ in range(6):
+        driver.step()
+    driver.engine.executor.poison = 999
+    driver.append(poisoned, [999])
+    asked.append((poisoned, driver.generate(poisoned, 1)))
+    assert outcomes(driver, *asked) == ["", "", "internal"]
+
+
+def test_replayed_compactions_do_without_their_originals_as_live_ones_do():
+    found = []
+    for is_replayed in False, True:
+        driver = start(pages=5, swap=0, overlap=False)
+        sequence = driver.create(range(64))
+        for order in compaction(16, 64), compaction(4, 48):
+            if is_replayed:
+                driver.send(recompact={"sequence": sequence, "compact": order})
+            else:
+                driver.finish(driver.forward(sequence, compact=order))
+        found += driver.finish(driver.generate(sequence, 3))
+    assert len(found[0].tokens) == 3 and found[0].tokens == found[1].tokens
 
 
 def test_a_quota_counts_all_runs_of_its_tenant_with_forks_once_and_the_cache_not_at_all():

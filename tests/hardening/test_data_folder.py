@@ -73,6 +73,27 @@ def test_a_write_during_which_the_file_goes_is_not_acknowledged(tmp_path):
     asyncio.run(work())
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+def test_an_emptied_store_is_not_begun_anew(tmp_path, monkeypatch, is_open):
+    monkeypatch.setattr(shared_database, "IDLE_SECONDS", 0.05)
+
+    async def main():
+        await (first := Store(Settings(data_dir=str(tmp_path)))).set("a", "old", "1")
+        await first.close()
+        second = Store(Settings(data_dir=str(tmp_path)))
+        if is_open:
+            await second.get("a", "old")
+        os.truncate(tmp_path / "store.sqlite", 0)
+        for _ in range(2):
+            for work in second.check(), second.set("a", "new", "1"):
+                with pytest.raises(TartletError, match="Restore it"):
+                    await work
+            await asyncio.sleep(0.2)
+        await second.close()
+
+    asyncio.run(main())
+
+
 def test_a_daemon_whose_files_are_gone_says_so_until_they_are_back(llama, tmp_path):
     async def main(key: str):
         await store.set(key, 1)

@@ -7,7 +7,7 @@ from typing import Any
 from tartlet_backend.engine.device_errors import DeviceErrors
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.graph.history import History
-from tartlet_backend.kv.page import GAP, Extra, Page
+from tartlet_backend.kv.page import GAP, NOWHERE, Extra, Page
 from tartlet_backend.kv.sequence import Failed, Sequence
 from tartlet_backend.kv.store import Address
 from tartlet_backend.protocol import TRY_AGAIN, TartletError
@@ -19,6 +19,7 @@ from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.scheduler import Scheduler
 
 ORIGINALS_PRIORITY = -1  # They are the first to be swapped.
+FEW_PAGES = 2  # So many, as `keep` needs, may be taken from anybody's work under way.
 
 
 class Moves:
@@ -94,11 +95,7 @@ class Moves:
         data, positions = self._read_first_computed(sequence, order.keep)
         originals = self._lay_out_compacted(sequence, run, order, positions)
         if originals:
-            try:
-                self._fill(originals, 0, data)
-            except TartletError:
-                originals.truncate(0)
-            originals.set_expendable(True)
+            self._fill_originals(originals, data)
         self._fill_turned(sequence, order, data, positions)
 
     def compact_later(self, sequence: Sequence, run: Run, order: pb.Compact) -> None:
@@ -109,11 +106,14 @@ class Moves:
             job.sequence.originals.set_expendable(False)
 
         def move(old: Sequence, new: Sequence) -> None:
-            data, _ = self._read_first_computed(old, order.keep)
+            data, found = self._read_first_computed(old, order.keep)
+            # The originals come last, since a later job may hold on to their pages.
+            keeps_originals = new.originals and found == positions
+            unturned = self._read_first_computed(old, order.keep)[0] if keeps_originals else None
             old.truncate(0)
-            if new.originals:
-                self._fill(new.originals, 0, data)
-            self._fill_turned(new, order, data, positions)
+            self._fill_turned(new, order, data, found)
+            if new.originals and unturned is not None:
+                self._fill_originals(new.originals, unturned)
 
         with self.failing_later(sequence):
             originals = self._lay_out_compacted(sequence, run, order, positions)
@@ -149,6 +149,8 @@ class Moves:
         self, sequence: Sequence, indices: Iterable[int]
     ) -> tuple[Any, list[int]]:
         """The KV, and the positions for which its keys are turned."""
+        if sequence.originals and sequence.originals.waiting_tokens():  # A job found no room.
+            sequence.originals.truncate(0)
         locations = [sequence.as_first_computed(index) for index in indices]
         return self.read(locations), [page.positions[at] for page, at in locations]
 
@@ -165,6 +167,14 @@ class Moves:
             originals.append(state.tokens, positions)
         sequence.set_originals(originals)
         return originals
+
+    def _fill_originals(self, originals: Sequence, data: Any) -> None:
+        """A sequence does without them if they don't fit."""
+        try:
+            self._fill(originals, 0, data)
+        except TartletError:
+            originals.truncate(0)
+        originals.set_expendable(True)
 
     def _fill_turned(
         self, sequence: Sequence, order: pb.Compact, data: Any, positions: list[int]
@@ -208,13 +218,26 @@ class Moves:
     def _allocate(self, sequence: Sequence, pages: list[Page]) -> None:
         """It can't wait for a later step. So if it must, it takes what those that run can spare."""
         scheduler = self._scheduler
+        owner = sequence.owner
+
+        def missing() -> int:
+            return sum(page.block == NOWHERE for page in pages)
+
+        def queued() -> list[Sequence]:
+            return [request.sequence for request in scheduler.requests]
 
         def attempt(spares_running: bool) -> bool:
             evictor = scheduler.new_evictor()
-            evictor.queued = lambda: [request.sequence for request in scheduler.requests]
-            if spares_running:
-                evictor.wanted = lambda: [x for x in evictor.queued() if x.standing.seated]
             evictor.protect(pages)
+            if spares_running:
+                evictor.wanted = lambda: [x for x in queued() if x.standing.seated]
+            if len(pages) <= FEW_PAGES:
+                evictor.queued = queued
+            elif not spares_running:
+                # Otherwise one that fails again and again would undo all of another's work.
+                evictor.floor = owner.held + missing()
+                if self._room() + evictor.most_to_drop_for(owner) < missing():
+                    return False
             return all(evictor.allocate(page, sequence) for page in pages)
 
         if attempt(spares_running=True):
@@ -224,3 +247,7 @@ class Moves:
             raise pressure.refusal(sequence)
         if not (attempt(False) or (scheduler.reclaim_for(sequence, []) and attempt(False))):
             raise pressure.refusal(sequence)
+
+    def _room(self) -> int:
+        pool = self._pool
+        return len(pool.free) + len(pool.cache.idle) + pool.swap_total - pool.swapped

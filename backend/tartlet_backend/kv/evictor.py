@@ -24,6 +24,7 @@ class Evictor:
         self.wanted: Callable[[], list[Sequence]] = list  # Those that are to run,
         self.queued: Callable[[], list[Sequence]] = list  # and with them those that must wait.
         self.needing_kv: Callable[[], list[Sequence]] = list  # Theirs may move, but must stay.
+        self.floor = 0  # Another tenant's KV is dropped only while it holds more pages.
         # Those for which the swap space was full too. Others only lacked a block for this step.
         self.exhausted: set[Owner] = set()
         self._protected: list[list[Page]] = []
@@ -47,14 +48,32 @@ class Evictor:
             if owner.held >= owner.limit:
                 return False
         while not self.pool.allocate(page, owner, sequence.priority):
-            while self._protected:
-                self._pinned.update(self._protected.pop())
+            self._pin_protected()
             if not (victim := self._next_victim()):
                 return False
             if not self.pool.swap_out(victim) and not self._drop_for(owner):
                 self.exhausted.add(owner)
                 return False
         return True
+
+    def most_to_drop_for(self, asker: Owner) -> int:
+        """The pages that dropping could free, down to the `floor`."""
+        self._pin_protected()
+        self._prepare_to_drop()
+        total = 0
+        for owner in self.pool.owners:
+            count = sum(map(self._can_drop, chain(owner.swapped, _resident(owner))))
+            total += count if owner is asker else max(0, min(count, owner.held - self.floor))
+        return total
+
+    def _pin_protected(self) -> None:
+        while self._protected:
+            self._pinned.update(self._protected.pop())
+
+    def _prepare_to_drop(self) -> None:
+        if self._needed_pages is None:
+            self._needed_pages = pages_of(self.needing_kv())
+            self._of_queued = self._droppable_of_queued()
 
     def _next_victim(self) -> Page | None:
         if self._wanted_pages is None:
@@ -69,11 +88,10 @@ class Evictor:
 
     def _drop_for(self, asker: Owner) -> bool:
         """Nobody loses KV for a tenant that has more, unless it is waiting for its turn anyway."""
-        if self._needed_pages is None:
-            self._needed_pages = pages_of(self.needing_kv())
-            self._of_queued = self._droppable_of_queued()
+        self._prepare_to_drop()
         owners = sorted(self.pool.owners, key=attrgetter("held"), reverse=True)
-        for owner in [*(each for each in owners if each.held > asker.held), asker]:
+        larger = (each for each in owners if each.held > max(asker.held, self.floor))
+        for owner in [*larger, asker]:
             if page := next(self._droppable(owner), None):
                 self.pool.drop_kv(page)
                 return True

@@ -38,7 +38,8 @@ def _read_config(header: Header) -> ModelConfig:
     biased = frozenset([*ATTENTION, *MLP, "qkv_proj", "gate_up_proj"])
     if config.context_length >= 1 << 31:
         raise ModelError("its rope's scaling gives an impossible context length. Fetch it again.")
-    return replace(config, biased=biased, norm_offset=0.0, caveats=caveats(header))
+    noted = (*config.caveats, *caveats(header))
+    return replace(config, biased=biased, norm_offset=0.0, caveats=noted)
 
 
 @contextmanager

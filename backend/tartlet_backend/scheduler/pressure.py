@@ -38,10 +38,12 @@ def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence
     pool = sequence.pool
     needed = sum(not _has_memory(page) for page in sequence.pages) + 1
     bound = EXCESS * (sequence.owner.held + needed)
+    holders = {owner for owner in pool.owners if owner.held} | {sequence.owner}
+    equal_share = sum(owner.held for owner in holders) / len(holders)
     spared_pages = pages_of(spared)
     taken: list[Sequence] = []
     for owner in sorted(pool.owners, key=lambda owner: owner.held, reverse=True):
-        if taken or owner.held <= bound:
+        if taken or owner.held <= max(bound, equal_share):
             break
         goal = max(bound, owner.held - needed)
         theirs = [each for each in pool.sequences if each.owner is owner and not each.expendable]
@@ -55,8 +57,8 @@ def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence
 
 def forfeiture(pool: Pool) -> tuple[str, str]:
     return "out-of-memory", (
-        f"{_sizes(pool)} were full, and this tenant held the most, so the KV of this context "
-        "was taken for another. Make the context anew, and close those that are done."
+        f"{_sizes(pool)} were full, and this tenant held more than its share, so the KV of this "
+        "context was taken for another. Make the context anew, and close those that are done."
     )
 
 

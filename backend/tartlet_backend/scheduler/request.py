@@ -78,6 +78,7 @@ class Request:
         self.fully_launched = False
         self.failed_steps = 0  # In a row.
         self.starved_steps = 0  # Likewise: those in which even the swap space had no room for it.
+        self.rows_since_result = 0
         self.done = False
         self.failure: tuple[str, str] | None = None  # A kind and a message.
 

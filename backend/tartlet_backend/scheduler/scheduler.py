@@ -31,6 +31,7 @@ from tartlet_backend.scheduler.step import HookedToken, Step
 
 ATTEMPTS = 3  # A request fails with its third failed step; after the first, it runs alone.
 STARVED_STEPS = 3  # Then a request gives up its seat, so as not to keep out those that could run.
+FUTILE_ROUNDS = 4  # A starved request fails once it was computed so many times with no result.
 
 
 class Scheduler:
@@ -117,6 +118,10 @@ class Scheduler:
             if admitted.seated is not None:
                 solvent = self.debts.solvent(admitted.admitted)
             filling.fill(step, self._shares.divide(solvent, self.budget, step.number))
+            if step.starved and not step.has_work:  # Nobody gains by the others' sitting out.
+                chosen = set(solvent)
+                if rest := [request for request in admitted.admitted if request not in chosen]:
+                    filling.fill(step, self._shares.divide(rest, self.budget, step.number))
 
         all_are_served = just_decoding and len(step.decoding) == len(queued)
         if not (all_are_served and self._all_were_served):
@@ -181,7 +186,7 @@ class Scheduler:
         for step in steps:
             step.roll_back()
             self._settled = step.number
-        suspects = (request for step in steps for request in step.tried or step.admitted)
+        suspects = (request for step in steps for request in step.suspects())
         for request in dict.fromkeys(suspects):
             if request in self.requests:
                 self._rewind(request)
@@ -267,9 +272,12 @@ class Scheduler:
         for request, tokens, readouts, is_last_chunk in step.scheduled:
             served[request] = tokens
             request.has_begun = True
+            request.rows_since_result += tokens
             request.run.latest_begun = max(request.run.latest_begun, request.arrived)
             if readouts or is_last_chunk:
                 with_results.add(request)
+        for request in with_results:
+            request.rows_since_result = 0
         self._shares.settle(served)
         self._waiting = set()
         for request in admitted.ranked:
@@ -287,7 +295,10 @@ class Scheduler:
         """For the requests that got no block. Those that nothing helps wait, and may be shed."""
         helped: dict[Owner, bool] = {}
         for request in step.starved:
-            if pressure.is_over_quota(request.sequence):
+            if not step.has_work:
+                request.failed_steps = 0  # Or all would wait while it is to run alone.
+            is_futile = request.rows_since_result > FUTILE_ROUNDS * len(request.sequence)
+            if is_futile or pressure.is_over_quota(request.sequence):
                 self.give_up(request)
                 step.has_changed = True
             elif (owner := request.sequence.owner) in step.evictor.exhausted:

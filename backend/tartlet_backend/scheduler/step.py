@@ -187,6 +187,11 @@ class Step:
         for page in self._copied:
             self.pool.release_source(page)
 
+    def suspects(self) -> list[Request]:
+        """Those that may have made it fail."""
+        left_out = set(self.starved) - {each.request for each in self.scheduled}
+        return [request for request in self.tried if request not in left_out] or self.admitted
+
     def roll_back(self) -> None:
         for page, computed in self._computed_before:
             self.pool.forget_kv(page, computed)

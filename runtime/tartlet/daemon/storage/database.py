@@ -17,10 +17,15 @@ class DatabaseFile:
         self.path = path
         self._newest_format = newest_format
         self.is_expected = self.identity()[0] is not None
-        self._had_content = False
+        self.is_damaged = False
+        self._had_content = False  # As SQLite has seen it.
+        self._had_bytes = bool(self._size())
 
     def connect(self) -> tuple[sqlite3.Connection, Identity]:
         (before,) = self.identity()
+        if before is None and self.is_damaged:  # It was moved away, as advised.
+            self.is_expected = self.is_damaged = self._had_content = self._had_bytes = False
+        self.check_not_emptied()
         if self.is_expected and before is None:
             message = f"{self.path} is gone. Restore it, or restart the daemon to begin anew."
             raise TartletError("internal", message)
@@ -39,10 +44,24 @@ class DatabaseFile:
                 f"{self._newest_format}. Upgrade Tartlet, or use another --data-dir.",
             )
         if self._had_content and not found:
-            message = f"{self.path} is empty. Restore it, or restart the daemon to begin anew."
-            raise TartletError("internal", message)
+            raise self._emptied()
         self._had_content = bool(found)
+        self._had_bytes |= bool(self._size())
+        self.is_damaged = False
         return found
+
+    def check_not_emptied(self) -> None:
+        if self._had_bytes and self._size() == 0:
+            raise self._emptied()
+
+    def _emptied(self) -> TartletError:
+        message = f"{self.path} is empty. Restore it, or restart the daemon to begin anew."
+        return TartletError("internal", message)
+
+    def _size(self) -> int | None:
+        with suppress(OSError):
+            return self.path.stat().st_size
+        return None
 
     def identity(self, *suffixes: str) -> Identity:
         """The inodes of the file, and of those beside it with these suffixes."""
@@ -63,7 +82,7 @@ class DatabaseFile:
             yield
         except (OSError, sqlite3.Error) as error:
             if type(error) is sqlite3.DatabaseError:  # Its subclasses are for other faults.
-                self.is_expected = self._had_content = False
+                self.is_damaged = True
                 message = f"{self.path} is damaged: {error}. Restore it, or move it away."
                 raise TartletError("damaged", message) from None
             message = f"cannot use {self.path}: {error}. Check the disk, or set --data-dir."

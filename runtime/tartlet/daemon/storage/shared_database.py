@@ -35,9 +35,11 @@ class SharedDatabase:
 
         def look() -> None:
             with self._file.explaining():
-                if self._has_moved():
+                self._file.check_not_emptied()
+                if self._has_moved() or self._file.is_damaged:
                     self._disconnect()
-                if not self._connection and (self._file.is_expected or self._file.identity()[0]):
+                is_missed = self._file.is_expected and not self._file.is_damaged
+                if not self._connection and (is_missed or self._file.identity()[0]):
                     with closing(self._file.connect()[0]) as database:
                         self._file.format_of(database)
 
