@@ -110,7 +110,6 @@ class Family:
             _, content, calls = split_reply("", text, schemas)
             assert calls and not content, text
             for name, arguments in calls:
-                closed = {"additionalProperties": "anyOf" in schemas[name]}
-                jsonschema.validate(arguments, closed | schemas[name])
+                jsonschema.validate(arguments, {"unevaluatedProperties": False} | schemas[name])
                 names.add(name)
         return names

@@ -54,7 +54,7 @@ def fetch_gguf(repository: str, tag: str) -> Path:
     with explaining():
         files = list_repo_files(repository)
     if len(found := _tagged(files, tag)) != 1:
-        offered = ", ".join(map(_stem, found or _models(files, ""))) or "none"
+        offered = ", ".join(map(_stem, found or _models(files))) or "none"
         raise ModelError(
             f"{len(found) or 'none'} of the GGUF files in {repository} end with {tag}. After the "
             f"colon, give the end of just one name. There are: {offered}."
@@ -62,7 +62,7 @@ def fetch_gguf(repository: str, tag: str) -> Path:
     return fetch_weights(repository, parts_of(found[0])) / found[0]
 
 
-def _models(files: Iterable[str], tag: str) -> list[str]:
+def _models(files: Iterable[str], tag: str = "") -> list[str]:
     """The first part of each. Of a model that is there both whole and in parts, just one."""
     ggufs = (file for file in files if file.lower().endswith(".gguf"))
     models = (file for file in ggufs if _stem(file) == _stem(tag) or not _EXTRAS.search(file))

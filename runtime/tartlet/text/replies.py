@@ -128,11 +128,11 @@ class ReplyReader:
         only: Form | None = None,
     ) -> None:
         self._forms = FORMS if only is None else (only,)
-        self._reads_channel_calls = (any_tool or bool(schemas)) and only in (None, *GPT_OSS)
         self._schemas = schemas
         self._streams = streams
         self._any_tool = any_tool
         self._reads_calls = any_tool or bool(schemas)
+        self._reads_channel_calls = self._reads_calls and only in (None, *GPT_OSS)
         self._cursor = Cursor()
         self._deltas: list[tuple[Kind, list[str]]] = []
         self._call_begun = False

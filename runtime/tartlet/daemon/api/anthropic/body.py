@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from tartlet.daemon.api.generation.bodies import Count, Part, Stop
+from tartlet.daemon.api.generation.bodies import Count, Part, Stop, without_nulls
 from tartlet.daemon.api.generation.chat import MAX_MESSAGES, ChatBody, Conversing, Effort, omitted
 from tartlet.daemon.api.http import BadParameter
 from tartlet.daemon.api.responses import Json
@@ -73,10 +73,7 @@ class CountBody(Conversing):
     def _drop_nulls(cls, turns: Any) -> Any:
         if not isinstance(turns, list) or len(turns) > MAX_MESSAGES:
             return turns
-        return [
-            {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else turn
-            for turn in turns
-        ]
+        return [without_nulls(turn) if isinstance(turn, dict) else turn for turn in turns]
 
     @field_validator("context_management")
     @classmethod
@@ -236,4 +233,4 @@ def _tool(tool: Json, number: int) -> Json:
         "examples": tool.get("input_examples"),
         "strict": tool.get("strict"),
     }
-    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+    return {"type": "function", "function": without_nulls(fields)}

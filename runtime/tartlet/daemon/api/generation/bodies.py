@@ -33,6 +33,11 @@ _TEXTS = {"type": "array", "items": _TEXT}
 Stops = Annotated[list[Stop], Field(max_length=256), WithJsonSchema({"anyOf": [_TEXT, _TEXTS]})]
 
 
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Clients send null for what they leave out."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def _describe_what_is_dropped(schema: dict[str, Any], body: "type[Part]") -> None:
     fields = schema["properties"]
     null = {"type": "null"}
@@ -63,7 +68,7 @@ class Part(BaseModel):
     def _drop_the_harmless(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        body = {k: v for k, v in body.items() if v is not None and k not in cls.harmless}
+        body = {k: v for k, v in without_nulls(body).items() if k not in cls.harmless}
         known = [field.alias or name for name, field in cls.model_fields.items()]
         if (name := next((name for name in body if name not in known), None)) is not None:
             hint = cls.advice.get(name) or suggestion(name, known)

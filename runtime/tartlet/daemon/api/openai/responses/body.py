@@ -1,10 +1,11 @@
 """The body of /v1/responses, and its translation to the inner request."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, field_validator
 
-from tartlet.daemon.api.generation.bodies import Body, Count, Part, StreamOptions
+from tartlet.daemon.api.generation.bodies import Body, Count, Part, StreamOptions, without_nulls
 from tartlet.daemon.api.generation.chat import (
     MAX_MESSAGES,
     ChatBody,
@@ -18,6 +19,11 @@ from tartlet.daemon.api.responses import Json
 
 LOGPROBS = "message.output_text.logprobs"
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
+
+
+class _Offered(NamedTuple):
+    functions: list[Json]  # In chat's form, by their full names.
+    called: dict[str, Json]  # For each of those, the fields that name it in a call.
 
 
 class Reasoning(Part):
@@ -64,8 +70,6 @@ class ResponseBody(Conversing):
     truncation: Literal["auto", "disabled"] = Field("disabled", description="Nothing is ever cut.")
     background: Literal[False] = False
 
-    _called: dict[str, Json] = PrivateAttr({})  # The fields of a call, by the full name.
-
     @field_validator("input", mode="before")
     @classmethod
     def _check_input(cls, given: Any) -> Any:
@@ -78,7 +82,7 @@ class ResponseBody(Conversing):
     def items(self) -> list[Json]:
         if isinstance(self.input, str):
             return [{"role": "user", "content": self.input}]
-        return [{k: v for k, v in item.items() if v is not None} for item in self.input]
+        return list(map(without_nulls, self.input))
 
     def chat(self, items: list[Json]) -> ChatBody:
         """`items` are the whole conversation's, with no reference left."""
@@ -89,7 +93,7 @@ class ResponseBody(Conversing):
         return self._chat(
             messages=messages,
             max_tokens=self.max_output_tokens,
-            tools=self._functions() or None,
+            tools=self._offered.functions or None,
             tool_choice=None if self.tool_choice == "auto" else _tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=_response_format(self.text.format),
@@ -99,7 +103,8 @@ class ResponseBody(Conversing):
             top_logprobs=self.top_logprobs,
         )
 
-    def _functions(self) -> list[Json]:
+    @cached_property
+    def _offered(self) -> _Offered:
         functions = []
         known: dict[str, Json] = {}
         for number, tool in enumerate(self.tools):
@@ -109,12 +114,11 @@ class ResponseBody(Conversing):
                 fields["name"] = member["name"]
                 if known.setdefault(name := _full_name(fields), fields) != fields:
                     raise BadParameter("tools", f"two tools are named {name!r:.80}. Rename one.")
-        self._called = known
-        return functions
+        return _Offered(functions, known)
 
     def called(self, name: str) -> Json:
         """The fields that name a tool in a call, for the name that the model knows it by."""
-        return self._called.get(name, {"name": name})
+        return self._offered.called.get(name, {"name": name})
 
     def echo(self, defaults: dict[str, float]) -> Json:
         """The fields that a response repeats. `defaults` are the model's own."""
