@@ -217,6 +217,19 @@ def test_a_compaction_that_keeps_failing_undoes_nobodys_work(overlap):
     assert driver.engine.status(tenants=True).tenants["b"].computed_tokens == 191
 
 
+def test_a_small_compaction_takes_kv_that_can_be_computed_again_before_any_other():
+    driver = start(pages=32, swap=0, overlap=False, tokens=32)
+    held = hold(driver, "c", 9, 31, hidden=True)
+    (small,) = hold(driver, "a", 1, 48, hidden=True)
+    asked = [ask(driver, "b", 40, 4), ask(driver, "d", 133, 6)]
+    while driver.engine.status().pages.free > 1:
+        driver.step()
+    fork = driver.fork(small, 48)
+    asked.append((fork, driver.forward(fork, compact=compaction(1, 48))))
+    assert outcomes(driver, *asked) == ["", "", ""]
+    assert all(goes_on(driver, *each) is True for each in held.items())
+
+
 def test_a_tenant_under_an_equal_share_keeps_its_kv_while_the_largest_runs():
     driver = start(pages=32, swap=0, overlap=False)
     held = hold(driver, "c", 4, 31, hidden=True)

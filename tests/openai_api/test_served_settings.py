@@ -119,6 +119,11 @@ def test_a_response_of_format_1_is_followed_and_belongs_to_its_tenant(served):
     after = served.default.responses.create(**request, previous_response_id=SAMPLE)
     items = served.default.responses.input_items.list(after.id, order="asc")
     assert [item.content[0].text for item in items] == ["hello", before.output_text, "so"]
+    referring = served.default.responses.create(
+        **request | {"input": [{"id": before.output[0].id}]}
+    )
+    (item,) = served.default.responses.input_items.list(referring.id)
+    assert item.content[0].text == before.output_text
     for call in (served.brief.responses.retrieve, served.brief.responses.delete):
         with pytest.raises(openai.NotFoundError):
             call(SAMPLE)

@@ -121,6 +121,7 @@ def test_json_without_a_mark_calls_only_an_offered_tool():
         ({"$ref": "#/$defs/code"}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
         ({"oneOf": [{"const": str(n)} for n in range(200)]}, "150", "150"),
+        ({"oneOf": [*({"const": str(n)} for n in range(200)), {"type": "null"}]}, "null", None),
         ({"type": "array"}, "['x', None]", ["x", None]),
     ],
 )
@@ -187,6 +188,12 @@ def test_under_a_grammar_only_the_form_that_it_guards_is_read():
     text = json.dumps({"name": XML.replace("\n", "")})
     (xml,) = (form for form in FORMS if form.call.startswith("<tool_call>\n<function"))
     assert ReplyReader({"f": {}}, True, only=xml).push(text, False) == [("content", text)]
+
+
+def test_a_branch_that_forbids_a_parameter_leaves_its_type_to_the_others():
+    options = [{"properties": {"a": False}}, {"required": ["a"]}]
+    schema = {"properties": {"a": {"type": "string"}}, "oneOf": options}
+    assert in_pieces(XML, 1, {"f": schema}).tool_calls == (("f", {"a": "1"}),)
 
 
 def test_tags_without_their_outer_pair_leave_nothing_in_the_content():

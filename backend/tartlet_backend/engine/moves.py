@@ -7,6 +7,7 @@ from typing import Any
 from tartlet_backend.engine.device_errors import DeviceErrors
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.graph.history import History
+from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.page import GAP, NOWHERE, Extra, Page
 from tartlet_backend.kv.sequence import Failed, Sequence
 from tartlet_backend.kv.store import Address
@@ -218,6 +219,7 @@ class Moves:
     def _allocate(self, sequence: Sequence, pages: list[Page]) -> None:
         """It can't wait for a later step. So if it must, it takes what those that run can spare."""
         scheduler = self._scheduler
+        pool = self._pool
         owner = sequence.owner
 
         def missing() -> int:
@@ -226,28 +228,33 @@ class Moves:
         def queued() -> list[Sequence]:
             return [request.sequence for request in scheduler.requests]
 
-        def attempt(spares_running: bool) -> bool:
+        def new_evictor(takes_from_all: bool, floor: int) -> Evictor:
             evictor = scheduler.new_evictor()
             evictor.protect(pages)
-            if spares_running:
-                evictor.wanted = lambda: [x for x in queued() if x.standing.seated]
-            if len(pages) <= FEW_PAGES:
+            evictor.floor = floor
+            if takes_from_all:
                 evictor.queued = queued
-            elif not spares_running:
-                # Otherwise one that fails again and again would undo all of another's work.
-                evictor.floor = owner.held + missing()
-                if self._room() + evictor.most_to_drop_for(owner) < missing():
-                    return False
+            return evictor
+
+        def is_enough(evictor: Evictor) -> bool:
+            room = len(pool.free) + len(pool.cache.idle) + pool.swap_total - pool.swapped
+            return room + evictor.most_to_drop_for(owner) >= missing()
+
+        def attempt(evictor: Evictor) -> bool:
             return all(evictor.allocate(page, sequence) for page in pages)
 
-        if attempt(spares_running=True):
+        sparing = new_evictor(takes_from_all=len(pages) <= FEW_PAGES, floor=0)
+        sparing.wanted = lambda: [each for each in queued() if each.standing.seated]
+        if attempt(sparing):
             return
         is_dispensable = sequence.priority == ORIGINALS_PRIORITY
         if is_dispensable or pressure.is_over_quota(sequence):
             raise pressure.refusal(sequence)
-        if not (attempt(False) or (scheduler.reclaim_for(sequence, []) and attempt(False))):
+        claim = owner.held + missing()
+        is_modest = len(pages) <= FEW_PAGES or claim <= pressure.equal_share(sequence)
+        if not is_enough(new_evictor(takes_from_all=True, floor=claim)):
+            scheduler.reclaim_for(sequence, [])
+        # It counts first, or one that fails again and again would undo all of another's work.
+        evictor = new_evictor(takes_from_all=is_modest, floor=claim)
+        if not (is_enough(evictor) and attempt(evictor)):
             raise pressure.refusal(sequence)
-
-    def _room(self) -> int:
-        pool = self._pool
-        return len(pool.free) + len(pool.cache.idle) + pool.swap_total - pool.swapped

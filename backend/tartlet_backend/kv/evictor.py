@@ -57,13 +57,15 @@ class Evictor:
         return True
 
     def most_to_drop_for(self, asker: Owner) -> int:
-        """The pages that dropping could free, down to the `floor`."""
+        """The pages that dropping could free, down to the `floor` or of those `queued`."""
         self._pin_protected()
         self._prepare_to_drop()
+        queued = pages_of(self.queued())
         total = 0
         for owner in self.pool.owners:
-            count = sum(map(self._can_drop, chain(owner.swapped, _resident(owner))))
-            total += count if owner is asker else max(0, min(count, owner.held - self.floor))
+            pages = list(filter(self._can_drop, chain(owner.swapped, _resident(owner))))
+            spare = len(pages) if owner is asker else min(len(pages), owner.held - self.floor)
+            total += max(spare, sum(page in queued for page in pages))
         return total
 
     def _pin_protected(self) -> None:

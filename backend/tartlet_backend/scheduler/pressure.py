@@ -16,6 +16,12 @@ def is_over_quota(sequence: Sequence) -> bool:
     return sequence.owner.held >= sequence.owner.limit
 
 
+def equal_share(sequence: Sequence) -> float:
+    """Of the pages that are held, between those who hold them and the sequence's tenant."""
+    holders = {owner for owner in sequence.pool.owners if owner.held} | {sequence.owner}
+    return sum(owner.held for owner in holders) / len(holders)
+
+
 def refusal(sequence: Sequence) -> TartletError:
     """For one that gets no block."""
     if is_over_quota(sequence):
@@ -38,12 +44,11 @@ def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence
     pool = sequence.pool
     needed = sum(not _has_memory(page) for page in sequence.pages) + 1
     bound = EXCESS * (sequence.owner.held + needed)
-    holders = {owner for owner in pool.owners if owner.held} | {sequence.owner}
-    equal_share = sum(owner.held for owner in holders) / len(holders)
+    share = equal_share(sequence)
     spared_pages = pages_of(spared)
     taken: list[Sequence] = []
     for owner in sorted(pool.owners, key=lambda owner: owner.held, reverse=True):
-        if taken or owner.held <= max(bound, equal_share):
+        if taken or owner.held <= max(bound, share):
             break
         goal = max(bound, owner.held - needed)
         theirs = [each for each in pool.sequences if each.owner is owner and not each.expendable]

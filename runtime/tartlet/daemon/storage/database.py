@@ -17,7 +17,7 @@ class DatabaseFile:
         self.path = path
         self._newest_format = newest_format
         self.is_expected = self.identity()[0] is not None
-        self.is_damaged = False
+        self.is_damaged = False  # Until work on it succeeds: its header may be whole.
         self._had_content = False  # As SQLite has seen it.
         self._had_bytes = bool(self._size())
 
@@ -47,7 +47,6 @@ class DatabaseFile:
             raise self._emptied()
         self._had_content = bool(found)
         self._had_bytes |= bool(self._size())
-        self.is_damaged = False
         return found
 
     def check_not_emptied(self) -> None:

@@ -61,6 +61,7 @@ class SharedDatabase:
                 result = work()
                 if self._has_moved():
                     raise self._file.changed_meanwhile()
+                self._file.is_damaged = False
                 return result
 
         loop = asyncio.get_running_loop()

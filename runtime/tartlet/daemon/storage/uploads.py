@@ -145,6 +145,7 @@ class Uploads:
                 database.execute(f"PRAGMA user_version = {FORMAT}")
             with database:
                 yield database
+            self._file.is_damaged = False
             self._commits += database.total_changes
             if self._file.identity() != opened:
                 raise self._file.changed_meanwhile()

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")  # An integer is a number.
-MAX_PARTS = 128  # That one question looks at. A longer list is judged by its first.
+MAX_PARTS = 128  # That one question looks at. A longer list is judged by its ends.
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -64,15 +64,16 @@ class _Question:
             types &= set(map(type_of, options[:MAX_PARTS]))
         return set() if schema.get("not") in ({}, True) else types
 
-    def of_member(self, schema: Any, key: str) -> set[str] | None:
-        """None if the schema doesn't speak of the key: such a branch of a union is left out."""
+    def of_member(self, schema: Any, key: str, is_declared: bool = False) -> set[str] | None:
+        """None if neither it nor one around it speaks of the key: such a branch is left out."""
         if not isinstance(schema, dict):
             return None
         named = schema.get("properties")
         is_named = isinstance(named, dict) and key in named
         own = schema["properties"][key] if is_named else schema.get("additionalProperties")
-        said = [self.of_value(own)] if is_named or own not in (None, True) else []
-        said += self._combined(schema, lambda part: self.of_member(part, key))
+        is_declared = is_declared or is_named or own not in (None, True)
+        said = [self.of_value(own)] if is_declared else []
+        said += self._combined(schema, lambda part: self.of_member(part, key, is_declared))
         return set.intersection(*said) if said else None
 
     def _combined(
@@ -87,7 +88,8 @@ class _Question:
             if not isinstance(parts, list):
                 continue
             if len(parts) > self._parts_left:
-                parts = parts[: self._parts_left // 2]  # The other half is for their own parts.
+                each = self._parts_left // 4  # The other half is for their own parts.
+                parts = parts[:each] + parts[len(parts) - each :]
             self._parts_left -= len(parts)
             if answers := [types for types in map(ask, parts) if types is not None]:
                 allowed += answers if keyword == "allOf" else [set.union(*answers)]

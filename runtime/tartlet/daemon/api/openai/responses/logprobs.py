@@ -5,13 +5,12 @@ import re
 from collections import deque
 
 from tartlet.daemon.api.responses import Json
-from tartlet.text.calls.forms import REASONINGS
+from tartlet.text.calls.forms import CHANNELS, REASONINGS
 
-_REASONING_END = re.compile(
-    "|".join(
-        r"\s*+(?:{})?\s*+{}(?:{})?(?:{})?".format(*map(re.escape, marks)) for marks in REASONINGS
-    )
+_REASONING_ENDS = (
+    r"\s*+(?:{})?\s*+{}(?:{})?(?:{})?".format(*map(re.escape, marks)) for marks in REASONINGS
 )
+_BEFORE_TEXT = re.compile("|".join([*_REASONING_ENDS, re.escape(CHANNELS.answer)]))
 
 
 class Logprobs:
@@ -41,8 +40,8 @@ class Logprobs:
 
     def take(self, text: str) -> list[Json]:
         """The entries of the answer's next text. If that isn't found, all that have come."""
-        if not self._is_in_text and (closing := _REASONING_END.match(self._rest)):
-            self._pass(closing.end())
+        if not self._is_in_text and (marks := _BEFORE_TEXT.match(self._rest)):
+            self._pass(marks.end())
         start = self._rest.find(text)
         first = 0 if self._is_in_text else self._passed + max(start, 0)
         self._pass(start + len(text) if start >= 0 else len(self._rest))

@@ -54,9 +54,8 @@ async def conversation(
             if (source := ids.response_of(id)) not in outputs:
                 if not source or len(outputs) == MAX_REFERRED:
                     raise _bad_reference(id)
-                record = await _record(daemon, tenant, source)
-                output, end = json.JSONDecoder().raw_decode(record, len(_BEFORE_OUTPUT))
-                _check_size(daemon, size := size + end)
+                output, parsed = _output_in(await _record(daemon, tenant, source))
+                _check_size(daemon, size := size + parsed)
                 outputs[source] = {each["id"]: each for each in output}
             if not (item := outputs[source].pop(id, {})):
                 raise _bad_reference(id)
@@ -78,6 +77,13 @@ async def _record(daemon: Daemon, tenant: str, id: str) -> str:
     if not ids.is_response_id(id) or not (record := await daemon.data.responses.get(tenant, id)):
         raise missing(id)
     return record
+
+
+def _output_in(record: str) -> tuple[list[Json], int]:
+    """And how much was parsed for it. The format leaves the order of members open."""
+    if record.startswith(_BEFORE_OUTPUT):
+        return json.JSONDecoder().raw_decode(record, len(_BEFORE_OUTPUT))
+    return json.loads(record)["response"]["output"], len(record)
 
 
 def _check_size(daemon: Daemon, size: int) -> None:
