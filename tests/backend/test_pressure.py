@@ -217,6 +217,19 @@ def test_a_compaction_that_keeps_failing_undoes_nobodys_work(overlap):
     assert driver.engine.status(tenants=True).tenants["b"].computed_tokens == 191
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_compactions_that_keep_succeeding_let_a_prompt_end(overlap):
+    driver = start(pages=64, swap=0, overlap=overlap, tokens=32)
+    for tenant in "cd":
+        hold(driver, tenant, 12, 31, hidden=True)
+    (own,) = hold(driver, "a", 1, 112, hidden=True)
+    _, prompt = ask(driver, "b", 120, 2)
+    for _ in range(30):
+        fork = driver.fork(own, 112)
+        outcomes(driver, (fork, driver.forward(fork, compact=compaction(1, 112))))
+    assert len(driver.results[prompt].tokens) == 2
+
+
 def test_a_small_compaction_takes_kv_that_can_be_computed_again_before_any_other():
     driver = start(pages=32, swap=0, overlap=False, tokens=32)
     held = hold(driver, "c", 9, 31, hidden=True)

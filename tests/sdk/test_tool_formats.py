@@ -190,9 +190,11 @@ def test_under_a_grammar_only_the_form_that_it_guards_is_read():
     assert ReplyReader({"f": {}}, True, only=xml).push(text, False) == [("content", text)]
 
 
-def test_a_branch_that_forbids_a_parameter_leaves_its_type_to_the_others():
-    options = [{"properties": {"a": False}}, {"required": ["a"]}]
-    schema = {"properties": {"a": {"type": "string"}}, "oneOf": options}
+@pytest.mark.parametrize(
+    ("outer", "inner"), [({"type": "string"}, False), ({"description": "x"}, {"type": "string"})]
+)
+def test_a_parameter_keeps_its_type_beside_a_branch_that_is_silent_on_it(outer, inner):
+    schema = {"properties": {"a": outer}, "oneOf": [{"properties": {"a": inner}}, {}]}
     assert in_pieces(XML, 1, {"f": schema}).tool_calls == (("f", {"a": "1"}),)
 
 

@@ -228,10 +228,17 @@ class Moves:
         def queued() -> list[Sequence]:
             return [request.sequence for request in scheduler.requests]
 
+        def redone() -> list[Sequence]:
+            """They keep their KV, or moves that follow each other would never let them end."""
+            return [r.sequence for r in scheduler.requests if r.rows_since_result > len(r.sequence)]
+
         def new_evictor(takes_from_all: bool, floor: int) -> Evictor:
             evictor = scheduler.new_evictor()
             evictor.protect(pages)
             evictor.floor = floor
+            if len(pages) > FEW_PAGES:
+                needing = evictor.needing_kv
+                evictor.needing_kv = lambda: needing() + redone()
             if takes_from_all:
                 evictor.queued = queued
             return evictor

@@ -64,16 +64,17 @@ class _Question:
             types &= set(map(type_of, options[:MAX_PARTS]))
         return set() if schema.get("not") in ({}, True) else types
 
-    def of_member(self, schema: Any, key: str, is_declared: bool = False) -> set[str] | None:
-        """None if neither it nor one around it speaks of the key: such a branch is left out."""
+    def of_member(self, schema: Any, key: str, is_typed: bool = False) -> set[str] | None:
+        """None if it doesn't name the key and nothing has typed that: such a branch is left out."""
         if not isinstance(schema, dict):
             return None
         named = schema.get("properties")
         is_named = isinstance(named, dict) and key in named
         own = schema["properties"][key] if is_named else schema.get("additionalProperties")
-        is_declared = is_declared or is_named or own not in (None, True)
-        said = [self.of_value(own)] if is_declared else []
-        said += self._combined(schema, lambda part: self.of_member(part, key, is_declared))
+        types = self.of_value(own)
+        is_typed = is_typed or types != set(TYPES)
+        said = [types] if is_typed or is_named else []
+        said += self._combined(schema, lambda part: self.of_member(part, key, is_typed))
         return set.intersection(*said) if said else None
 
     def _combined(
