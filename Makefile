@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	FUZZ=20 $(BIN)/pytest --timeout 0 tests/hardening tests/backend/test_state_machine.py \
-		tests/backend/test_gguf.py tests/backend/test_fair_shares.py
+		tests/backend/test_gguf.py tests/backend/test_starvation.py
 
 # FLAGS="--quick --json" go to the script.
 soak: .venv/installed-dev

@@ -11,7 +11,9 @@ class Driver(driver.Driver):
     def finish(self, *ids):
         """Runs until nothing is left to do, and gives the results of these requests."""
         for _ in range(100_000):
-            if not self.step():
+            while not self.engine.inbox.empty():
+                self.engine.inbox.get()()
+            if not self.step() and self.engine.inbox.empty():
                 assert all(self.results[id].done for id in ids)
                 return [self.results[id] for id in ids]
         raise AssertionError("the engine makes no progress")

@@ -141,19 +141,21 @@ class Device:
         self.slots |= enumerate(values, block * PAGE_SIZE)
 
 
-class CheckedEngine(Engine):
+class ThreadlessEngine(Engine):
+    def _in_background(self, work, then):
+        self.inbox.put(lambda: then(work))
+
+
+class CheckedEngine(ThreadlessEngine):
     def step(self):
         busy = super().step()
         assert audit(self.scheduler.pool) == []
         return busy
-
-    def _in_background(self, work, then):
-        self.inbox.put(lambda: then(work))
 
 
 def fake_engine(pages=64, swap=1000, cache=1000, window=None, overlap=True, checked=True, **budget):
     device = Device()
     budget = Budget(**{"tokens": 32, "readouts": 16} | budget)
     scheduler = Scheduler(Pool(device, pages, swap, cache), budget, window)
-    kind = CheckedEngine if checked else Engine
+    kind = CheckedEngine if checked else ThreadlessEngine
     return kind(scheduler, device, device, None, overlap, clock=lambda: device.now)

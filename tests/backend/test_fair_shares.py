@@ -1,12 +1,9 @@
 """Who gets how much of the device. The clock is the fake device's, so nothing here is timed."""
 
-import random
-
 import pytest
 
 from driver import Driver
-from fake import BruteForce, fake_engine
-from stack import FUZZ
+from fake import fake_engine
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.scheduler.budget import Rates
 
@@ -201,47 +198,6 @@ def test_each_tenant_has_its_figures():
     found["a"].ClearField("waited_seconds")
     assert found["a"] == pb.Status.Tenant(weight=2, computed_tokens=22, pages_in_use=2)
     assert not driver.engine.status().tenants
-
-
-@pytest.mark.parametrize("seed", range(24 * FUZZ))
-def test_nobody_starves_under_any_mix_while_others_keep_coming(seed):
-    """Each of the first requests must end, rightly, while every client that ends comes again."""
-    draw = random.Random(seed)
-    pages = draw.choice([12, 30, 2000])
-    driver = start(
-        pages=pages,
-        swap=draw.choice([0, 10, 2000]),
-        tokens=draw.choice([4, 16, 64]),
-        readouts=draw.choice([1, 4, 64]),
-        beside_streams=draw.choice([1, 8, 1000]),
-        overlap=draw.random() < 0.5,
-        checked=seed % 8 == 7,
-    )
-    weights = {name: draw.choice([0.5, 1, 4]) for name in "abc"[: draw.randint(1, 3)]}
-
-    def arrive(tenant, priority, length, count):
-        run = driver.open_run(priority, tenant, weight=weights[tenant])
-        tokens = [next(driver.ids)] * length
-        return run, tokens, driver.generate(driver.create(tokens, run=run), count)
-
-    shapes = [
-        tuple(map(draw.choice, ([*weights], [96, 128, 129, 160], [1, 5, 40, 150], [1, 4, 30])))
-        for _ in range(draw.randint(2, 10))
-    ]
-    clients = [arrive(*shape) for shape in shapes]
-    unserved = set(range(len(shapes)))
-    for _ in range(20_000):
-        assert driver.step()
-        for number, (run, tokens, request) in enumerate(clients):
-            if (result := driver.results[request]).done:
-                assert not result.error.kind
-                assert result.tokens == BruteForce(2).append(tokens).generate(shapes[number][3])
-                unserved.discard(number)
-                driver.send(close_run=run)
-                clients[number] = arrive(*shapes[number])
-        if not unserved:
-            return driver.close()
-    pytest.fail(f"these starved: {[shapes[number] for number in unserved]}")
 
 
 @pytest.mark.parametrize("pages", [10_000, 2])

@@ -230,17 +230,55 @@ def test_compactions_that_keep_succeeding_let_a_prompt_end(overlap):
     assert len(driver.results[prompt].tokens) == 2
 
 
-def test_a_small_compaction_takes_kv_that_can_be_computed_again_before_any_other():
-    driver = start(pages=32, swap=0, overlap=False, tokens=32)
-    held = hold(driver, "c", 9, 31, hidden=True)
-    (small,) = hold(driver, "a", 1, 48, hidden=True)
-    asked = [ask(driver, "b", 40, 4), ask(driver, "d", 133, 6)]
-    while driver.engine.status().pages.free > 1:
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("kind", ["compact", "load", "keep"])
+def test_a_move_waits_for_room_and_takes_no_kv_from_work_under_way(kind, overlap):
+    driver = start(pages=12, swap=0, overlap=overlap)
+    ((own, model),) = hold(driver, "a", 1, 63, hidden=True).items()
+    state = {"tokens": range(1, 63), "positions": range(1, 63)}
+    driver.finish(driver.forward(own, save={"path": "p", "state": state}))
+    stream = ask(driver, "b", 113, 12)
+    while not driver.results[stream[1]].tokens:
         driver.step()
-    fork = driver.fork(small, 48)
-    asked.append((fork, driver.forward(fork, compact=compaction(1, 48))))
-    assert outcomes(driver, *asked) == ["", "", ""]
-    assert all(goes_on(driver, *each) is True for each in held.items())
+    fork = driver.fork(own, 0 if kind == "load" else 63)
+    if kind == "keep":
+        driver.send(keep={"sequence": fork, "first": 0, "indices": range(1, 63)})
+    order = {"compact": {"keep": range(1, 63), "state": state}, "load": {"path": "p"}}.get(kind)
+    move = driver.forward(fork, **({kind: order} if order else {}))
+    while not driver.results[stream[1]].done:
+        driver.step()
+        while not driver.engine.inbox.empty():
+            driver.engine.inbox.get()()
+    assert not driver.results[move].done
+    driver.send(drop=stream[0])
+    assert not driver.finish(move)[0].error.kind
+    assert driver.engine.status(tenants=True).tenants["b"].computed_tokens == 113 + 11
+    driver.append(fork, [1], [63])
+    assert goes_on(driver, fork, model.part(range(1, 63)).append([1])) is True
+
+
+def test_a_tenant_that_keeps_cancelling_a_prompt_as_large_as_the_pool_keeps_nobody_out():
+    driver = start(pages=8, swap=0, tokens=16, overlap=False)
+    sequence, request = ask(driver, "a", 127, 1)
+    for number in range(200):
+        if number == 10:
+            _, small = ask(driver, "b", 100, 1)
+        for _ in range(3):
+            driver.step()
+        driver.send(cancel=request)
+        driver.send(drop=sequence)
+        sequence, request = ask(driver, "a", 127, 1)
+    assert len(driver.results[small].tokens) == 1
+
+
+def test_saves_that_wait_for_the_disk_do_not_shield_a_tenant_that_holds_everything():
+    driver = start(pages=8, swap=0)
+    greedy = hold(driver, "a", 4, 31, hidden=True)
+    saves = [driver.forward(each, save={"path": str(each)}) for each in greedy]
+    for _ in range(3):
+        driver.step()
+    assert outcomes(driver, ask(driver, "b", 5, 1)) == [""]
+    assert sorted(each.error.kind for each in driver.finish(*saves)) == [""] * 3 + ["out-of-memory"]
 
 
 def test_a_tenant_under_an_equal_share_keeps_its_kv_while_the_largest_runs():

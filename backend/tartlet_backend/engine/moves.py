@@ -1,4 +1,8 @@
-"""Moves KV out of pages and into others, on the engine's thread."""
+"""Moves KV out of pages and into others, on the engine's thread.
+
+A move changes nothing until there is room for its new pages. If there is none, it waits in the
+scheduler like any request, and is then tried again.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,20 +11,18 @@ from typing import Any
 from tartlet_backend.engine.device_errors import DeviceErrors
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.graph.history import History
-from tartlet_backend.kv.evictor import Evictor
-from tartlet_backend.kv.page import GAP, NOWHERE, Extra, Page
+from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.sequence import Failed, Sequence
 from tartlet_backend.kv.store import Address
 from tartlet_backend.protocol import TRY_AGAIN, TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
-from tartlet_backend.protocol.layout import PAGE_SIZE
+from tartlet_backend.protocol.layout import PAGE_SIZE, Layout, pages_for
 from tartlet_backend.scheduler import pressure
 from tartlet_backend.scheduler.request import Request
 from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.scheduler import Scheduler
 
 ORIGINALS_PRIORITY = -1  # They are the first to be swapped.
-FEW_PAGES = 2  # So many, as `keep` needs, may be taken from anybody's work under way.
 
 
 class Moves:
@@ -71,9 +73,17 @@ class Moves:
         def read(source: Sequence) -> Any:
             return self.read(map(source.locate, before + indices))
 
+        def move(old: Sequence, new: Sequence) -> None:
+            data = read(old)
+            old.truncate(0)
+            self._fill(new, number, data)
+
+        page_count = pages_for(len(indices) + (first - sequence.starts[number] if before else 0))
+        lacks_kv = sequence.awaits or sequence.first_waiting_page() < len(sequence.pages)
+        missing = page_count - sequence.pages_freed_from(number)
         job = data = None
-        if sequence.awaits or sequence.first_waiting_page() < len(sequence.pages):
-            job = self._scheduler.start_job(sequence, run)  # Its KV was dropped, or was lost.
+        if lacks_kv or not self._pool.has_room(sequence.owner, missing):
+            job = self._scheduler.start_job(sequence, run)
         else:
             with self.failing_later(sequence):
                 data = read(sequence)
@@ -86,18 +96,22 @@ class Moves:
                 sequence.set_extra(index, Extra(extra.embedding, 0))
         number = sequence.page_of(first)
         if job:
-            self._after(job, sequence, lambda old, new: self._fill(new, number, read(old)))
+            self._after(job, sequence, page_count, move)
         elif data is not None:
             with self.failing_later(sequence):
                 self._fill(sequence, number, data)
 
-    def compact(self, sequence: Sequence, run: Run, order: pb.Compact) -> None:
-        """For a sequence that is computed, and that is dropped if this fails."""
+    def compact(self, request: Request, order: pb.Compact) -> bool:
+        """Its sequence is computed, and is dropped if this fails. False if it must wait."""
+        if not self._scheduler.find_room(request, pages_for(len(order.keep))):
+            return False
+        sequence = request.sequence
         data, positions = self._read_first_computed(sequence, order.keep)
-        originals = self._lay_out_compacted(sequence, run, order, positions)
+        originals = self._lay_out_compacted(sequence, request.run, order, positions)
         if originals:
-            self._fill_originals(originals, data)
+            self._fill_originals(originals, data, reserved=len(sequence.pages))
         self._fill_turned(sequence, order, data, positions)
+        return True
 
     def compact_later(self, sequence: Sequence, run: Run, order: pb.Compact) -> None:
         """The sequence changes at once, and a job gives it its KV."""
@@ -118,13 +132,26 @@ class Moves:
 
         with self.failing_later(sequence):
             originals = self._lay_out_compacted(sequence, run, order, positions)
-            self._after(job, sequence, move)
+            self._after(job, sequence, len(sequence.pages), move)
             if originals:
                 originals.set_expendable(True)
 
-    def install(self, sequence: Sequence, run: Run, state: pb.State, data: Any) -> None:
-        self._lay_out(sequence, run, state)
-        self._fill(sequence, 0, data)
+    def install(self, request: Request, state: pb.State, data: Any) -> bool:
+        """Into its empty sequence. False if it must wait."""
+        layout = Layout()
+        layout.grow(len(state.tokens))
+        _hide(layout, state)
+        if (needed := layout.pages_with(0)) > self._pool.total:
+            raise TartletError(
+                "out-of-memory",
+                f"it needs room for {needed * PAGE_SIZE:,} tokens, but the whole KV pool holds "
+                f"{self._pool.total * PAGE_SIZE:,}. Raise --kv-tokens.",
+            )
+        if not self._scheduler.find_room(request, needed):
+            return False
+        self._lay_out(request.sequence, request.run, state)
+        self._fill(request.sequence, 0, data)
+        return True
 
     def read(self, locations: Iterable[tuple[Page, int]]) -> Any:
         addresses = []
@@ -135,14 +162,22 @@ class Moves:
         return self._pool.store.read(addresses)
 
     def _after(
-        self, job: Request, sequence: Sequence, move: Callable[[Sequence, Sequence], None]
+        self,
+        job: Request,
+        sequence: Sequence,
+        page_count: int,
+        move: Callable[[Sequence, Sequence], None],
     ) -> None:
-        """`move` gets the job's computed sequence, and a fork of this one as it is now."""
+        """`move` gets the job's computed sequence, and a fork of this one as it is now.
+
+        It empties the first, and then fills so many pages of the second.
+        """
         target = job.target = sequence.fork(len(sequence))
 
         def work() -> None:
-            move(job.sequence, target)
-            self._scheduler.finish(job)
+            if self._scheduler.find_room(job, page_count):
+                move(job.sequence, target)
+                self._scheduler.finish(job)
 
         job.then = lambda _: self.attempt(job, work)
 
@@ -169,9 +204,11 @@ class Moves:
         sequence.set_originals(originals)
         return originals
 
-    def _fill_originals(self, originals: Sequence, data: Any) -> None:
-        """A sequence does without them if they don't fit."""
+    def _fill_originals(self, originals: Sequence, data: Any, reserved: int = 0) -> None:
+        """A sequence does without them if they don't fit beside `reserved` pages."""
         try:
+            if not self._pool.has_room(originals.owner, len(originals.pages) + reserved):
+                raise pressure.refusal(originals)
             self._fill(originals, 0, data)
         except TartletError:
             originals.truncate(0)
@@ -191,77 +228,39 @@ class Moves:
         sequence.grammar_state = None
         for index, vector in state.fed.items():
             sequence.set_extra(index, Extra(vector, 0))
-        for start, stop in zip(state.hidden[::2], state.hidden[1::2], strict=True):
-            sequence.hide(start, stop)
+        _hide(sequence, state)
         if sequence:
             sequence.end_recomputable(0)  # This keeps it out of the prefix cache.
         sequence.hooks = History.of(self._arrays.read_hooks(run, state.hooks, state.arrays))
-        if (needed := sequence.pages_with(0)) > self._pool.total:
-            raise TartletError(
-                "out-of-memory",
-                f"it needs room for {needed * PAGE_SIZE:,} tokens, but the whole KV pool holds "
-                f"{self._pool.total * PAGE_SIZE:,}. Raise --kv-tokens.",
-            )
 
     def _fill(self, sequence: Sequence, first: int, data: Any) -> None:
         """Gives new pages, from a number on, the KV of their visible tokens."""
         pages = sequence.pages[first:]
+        for page in pages:
+            self._pool.release_source(page)
         self._allocate(sequence, pages)
         slots = list[int]()
         for page, bits in zip(pages, sequence.visible[first:], strict=True):
             if page is not GAP:
-                self._pool.release_source(page)
                 page.computed = len(page.tokens)
                 page.irreplaceable = True
                 slots += [page.block * PAGE_SIZE + at for at in range(PAGE_SIZE) if bits >> at & 1]
         self._pool.store.write(data, slots)
 
     def _allocate(self, sequence: Sequence, pages: list[Page]) -> None:
-        """It can't wait for a later step. So if it must, it takes what those that run can spare."""
-        scheduler = self._scheduler
-        pool = self._pool
-        owner = sequence.owner
-
-        def missing() -> int:
-            return sum(page.block == NOWHERE for page in pages)
+        """There is room, so this only swaps. It fails if the swap file can't be written."""
 
         def queued() -> list[Sequence]:
-            return [request.sequence for request in scheduler.requests]
+            sequences = (each for r in self._scheduler.requests for each in r.sequences)
+            return sorted(sequences, key=lambda each: not each.standing.seated)
 
-        def redone() -> list[Sequence]:
-            """They keep their KV, or moves that follow each other would never let them end."""
-            return [r.sequence for r in scheduler.requests if r.rows_since_result > len(r.sequence)]
-
-        def new_evictor(takes_from_all: bool, floor: int) -> Evictor:
-            evictor = scheduler.new_evictor()
-            evictor.protect(pages)
-            evictor.floor = floor
-            if len(pages) > FEW_PAGES:
-                needing = evictor.needing_kv
-                evictor.needing_kv = lambda: needing() + redone()
-            if takes_from_all:
-                evictor.queued = queued
-            return evictor
-
-        def is_enough(evictor: Evictor) -> bool:
-            room = len(pool.free) + len(pool.cache.idle) + pool.swap_total - pool.swapped
-            return room + evictor.most_to_drop_for(owner) >= missing()
-
-        def attempt(evictor: Evictor) -> bool:
-            return all(evictor.allocate(page, sequence) for page in pages)
-
-        sparing = new_evictor(takes_from_all=len(pages) <= FEW_PAGES, floor=0)
-        sparing.wanted = lambda: [each for each in queued() if each.standing.seated]
-        if attempt(sparing):
-            return
-        is_dispensable = sequence.priority == ORIGINALS_PRIORITY
-        if is_dispensable or pressure.is_over_quota(sequence):
+        evictor = self._scheduler.new_evictor()
+        evictor.protect(pages)
+        evictor.wanted = queued
+        if not all(evictor.allocate(page, sequence) for page in pages):
             raise pressure.refusal(sequence)
-        claim = owner.held + missing()
-        is_modest = len(pages) <= FEW_PAGES or claim <= pressure.equal_share(sequence)
-        if not is_enough(new_evictor(takes_from_all=True, floor=claim)):
-            scheduler.reclaim_for(sequence, [])
-        # It counts first, or one that fails again and again would undo all of another's work.
-        evictor = new_evictor(takes_from_all=is_modest, floor=claim)
-        if not (is_enough(evictor) and attempt(evictor)):
-            raise pressure.refusal(sequence)
+
+
+def _hide(layout: Layout, state: pb.State) -> None:
+    for start, stop in zip(state.hidden[::2], state.hidden[1::2], strict=True):
+        layout.hide(start, stop)

@@ -79,8 +79,8 @@ class Transfers:
         return None if self._next_expiry is None else self._next_expiry - now
 
     def _compact(self, request: Request, order: pb.Compact) -> None:
-        self._moves.compact(request.sequence, request.run, order)
-        self._publish(request, order.state, with_arrays=False)
+        if self._moves.compact(request, order):
+            self._publish(request, order.state, with_arrays=False)
 
     def _save(self, request: Request, order: pb.Save) -> None:
         def begin() -> Callable[[], None]:
@@ -101,8 +101,8 @@ class Transfers:
 
     def _load(self, request: Request, order: pb.Load) -> None:
         def install(loaded: tuple[pb.State, Any]) -> None:
-            self._moves.install(request.sequence, request.run, *loaded)
-            self._publish(request, loaded[0], with_arrays=False)
+            if self._moves.install(request, *loaded):
+                self._publish(request, loaded[0], with_arrays=False)
 
         self._with_file(request, lambda: partial(self._archive.load, order), install)
 

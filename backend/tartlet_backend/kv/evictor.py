@@ -24,7 +24,6 @@ class Evictor:
         self.wanted: Callable[[], list[Sequence]] = list  # Those that are to run,
         self.queued: Callable[[], list[Sequence]] = list  # and with them those that must wait.
         self.needing_kv: Callable[[], list[Sequence]] = list  # Theirs may move, but must stay.
-        self.floor = 0  # Another tenant's KV is dropped only while it holds more pages.
         # Those for which the swap space was full too. Others only lacked a block for this step.
         self.exhausted: set[Owner] = set()
         self._protected: list[list[Page]] = []
@@ -56,26 +55,9 @@ class Evictor:
                 return False
         return True
 
-    def most_to_drop_for(self, asker: Owner) -> int:
-        """The pages that dropping could free, down to the `floor` or of those `queued`."""
-        self._pin_protected()
-        self._prepare_to_drop()
-        queued = pages_of(self.queued())
-        total = 0
-        for owner in self.pool.owners:
-            pages = list(filter(self._can_drop, chain(owner.swapped, _resident(owner))))
-            spare = len(pages) if owner is asker else min(len(pages), owner.held - self.floor)
-            total += max(spare, sum(page in queued for page in pages))
-        return total
-
     def _pin_protected(self) -> None:
         while self._protected:
             self._pinned.update(self._protected.pop())
-
-    def _prepare_to_drop(self) -> None:
-        if self._needed_pages is None:
-            self._needed_pages = pages_of(self.needing_kv())
-            self._of_queued = self._droppable_of_queued()
 
     def _next_victim(self) -> Page | None:
         if self._wanted_pages is None:
@@ -90,9 +72,11 @@ class Evictor:
 
     def _drop_for(self, asker: Owner) -> bool:
         """Nobody loses KV for a tenant that has more, unless it is waiting for its turn anyway."""
-        self._prepare_to_drop()
+        if self._needed_pages is None:
+            self._needed_pages = pages_of(self.needing_kv())
+            self._of_queued = self._droppable_of_queued()
         owners = sorted(self.pool.owners, key=attrgetter("held"), reverse=True)
-        larger = (each for each in owners if each.held > max(asker.held, self.floor))
+        larger = (each for each in owners if each.held > asker.held)
         for owner in [*larger, asker]:
             if page := next(self._droppable(owner), None):
                 self.pool.drop_kv(page)
@@ -131,7 +115,7 @@ class Evictor:
         in_use = self._pinned, self._wanted_pages or (), self._needed_pages or ()
         if page.irreplaceable or page.source or any(page in pages for pages in in_use):
             return False
-        return page.block != NOWHERE or page.swap_slot != NOWHERE
+        return page.has_memory
 
 
 def pages_of(sequences: Iterable[Sequence]) -> dict[Page, None]:

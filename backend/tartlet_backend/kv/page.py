@@ -51,6 +51,11 @@ class Page:
     key: tuple[Hashable, ...] = ()  # Its tokens, and then any hooks that change its KV.
     children: "dict[tuple[Hashable, ...], Page] | None" = None
 
+    @property
+    def has_memory(self) -> bool:
+        """A gap's block is 0, and isn't its own."""
+        return self.block > 0 or self.swap_slot != NOWHERE
+
 
 # Stands for every gap. It looks computed and resident, so no loop needs a case for it.
 GAP = Page(computed=sys.maxsize, block=0, references=sys.maxsize)

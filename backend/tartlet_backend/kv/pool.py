@@ -30,6 +30,11 @@ class Pool:
     def swapped(self) -> int:
         return self.slots_made - len(self.free_slots)
 
+    def has_room(self, owner: Owner, pages: int) -> bool:
+        """For so many more, within its quota and with no loss of KV but the prefix cache's."""
+        spare = len(self.free) + len(self.cache.idle) + self.swap_total - self.swapped
+        return pages <= max(0, min(spare, owner.limit - owner.held))
+
     def note_uses(self, running: Iterable[Any]) -> None:
         """Brings the owners' orders of last use up to date. Only a full pool needs that."""
         for sequence in [*self.used, *running]:

@@ -90,6 +90,13 @@ class Sequence(Layout):
             return 0
         return max(0, len(self) - self.starts[first] - self._have(self.pages[first]))
 
+    def pages_freed_from(self, number: int) -> int:
+        """Those that it alone keeps in use, from this page on."""
+        return sum(
+            page.has_memory and page.references == 1 + (page.parent is not None)
+            for page in self.pages[number:]
+        )
+
     def note_use(self) -> None:
         """Its pages are then the last of their priority to be swapped."""
         self.pool.used.pop(self, None)

@@ -20,7 +20,10 @@ class Standing:
     waited: int = 0  # Steps since its last turn ended. One that is cut short goes on later.
     skipped: int = 0  # Steps in a row that left it out, for any reason.
 
-    def note_room_for_all(self) -> None:
+    def note_room_for_all(self, is_owed: bool, turn: int) -> None:
+        """If it is owed a turn, that begins or goes on. Such steps don't count toward it."""
+        if is_owed:
+            return self.note(True, False, turn)
         self.seated = True
         self.streak = LONG_AGO
         self.waited = 0

@@ -8,6 +8,10 @@ PAGE_SIZE = 16
 ALL = sys.maxsize
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 class Layout:
     """A page in which nothing is visible is a *gap*: it has no KV, and may be of any length."""
 
@@ -46,7 +50,7 @@ class Layout:
 
     def pages_with(self, more: int) -> int:
         """The pages that it would need with more tokens."""
-        new = -(-max(0, more - self.free_in_last_page()) // PAGE_SIZE)
+        new = pages_for(max(0, more - self.free_in_last_page()))
         return len(self.visible) - self.visible.count(0) + new
 
     def grow(self, count: int) -> None:

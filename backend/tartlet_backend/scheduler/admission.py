@@ -7,6 +7,7 @@ before the others, and those come by how many pages their tenant has before them
 from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import NamedTuple
+from weakref import ref
 
 from tartlet_backend.kv.page import GAP, Page
 from tartlet_backend.kv.pool import Pool
@@ -16,7 +17,7 @@ from tartlet_backend.protocol import weight_of
 from tartlet_backend.scheduler.request import Request
 from tartlet_backend.scheduler.run import Run, Tenant
 
-TURN = 32  # Steps: for a request those that gave it a result, and for a tenant all that served it.
+TURN = 32  # Steps: for a request those that gave it a result, and for a tenant all that tried it.
 LONG_TURN = 256  # While the swap space is nearly full, so that a change may cost a context's KV.
 
 
@@ -51,23 +52,38 @@ def admit(requests: list[Request], pool: Pool) -> Admission:
 
 
 def note_step(
-    admission: Admission, served: Container[Request], with_results: Container[Request]
+    admission: Admission, tried: Container[Request], with_results: Container[Request]
 ) -> None:
     """A turn ends only with a result. Otherwise KV might be dropped again before it was of use."""
     ranked, _, seated, turn = admission
+    if seated is None:
+        return _note_room_for_all(ranked, with_results)
     tenants = set()
     for request in ranked:
         tenant = request.run.tenant
-        if seated is None:
-            request.sequence.standing.note_room_for_all()
-            tenant.standing.note_room_for_all()
-            continue
         has_results = request in with_results
         request.sequence.standing.note(request in seated, has_results, turn)
         if tenant not in tenants:  # A tenant has a seat if its first request has.
             tenants.add(tenant)
-            counts = has_results or (request in served and tenant.standing.streak + 1 < turn)
+            counts = request in tried
+            if tenant.standing.streak + 1 < turn:
+                tenant.overtime_for = None
+            elif counts and not has_results:
+                # For one request, or a tenant that keeps cancelling would never yield.
+                tenant.overtime_for = tenant.overtime_for or ref(request)
+                counts = tenant.overtime_for() is not request
             tenant.standing.note(request in seated, counts, turn)
+
+
+def _note_room_for_all(requests: list[Request], with_results: Container[Request]) -> None:
+    """One that has had to wait is still owed a result, in case its rival comes back."""
+    owed = {r for r in requests if r.sequence.standing.waited and r not in with_results}
+    for request in requests:
+        request.sequence.standing.note_room_for_all(request in owed, TURN)
+    owed_tenants = {request.run.tenant for request in owed}
+    for tenant in {request.run.tenant for request in requests}:
+        is_owed = tenant in owed_tenants and tenant.standing.waited > 0
+        tenant.standing.note_room_for_all(is_owed, TURN)
 
 
 def all_have_slots(requests: list[Request]) -> bool:
@@ -102,7 +118,7 @@ def _rank(requests: list[Request], turn: int) -> tuple[list[Request], list[Reque
             pages_before[request] = pages[request.run.tenant]
         else:
             firsts.append(request)
-        pages[request.run.tenant] += len(request.sequence.pages)
+        pages[request.run.tenant] += len(request.pages)
     of_tenants = {tenant: _urgency(tenant.standing, tenant.weight, turn) for tenant in pages}
     firsts.sort(key=lambda request: of_tenants[request.run.tenant], reverse=True)
     return firsts, sorted(pages_before, key=pages_before.__getitem__)
@@ -125,7 +141,7 @@ def _that_have_slots(ranked: list[Request]) -> list[Request]:
 
 
 def _all_fit(requests: list[Request], pages: int) -> bool:
-    if sum(len(request.sequence.pages) for request in requests) <= pages:
+    if sum(len(request.pages) for request in requests) <= pages:
         return True
     return len(_that_fit(requests, pages)) == len(requests)
 
@@ -135,7 +151,7 @@ def _that_fit(ranked: list[Request], pages: int) -> list[Request]:
     held: set[Page] = {GAP}
     fitting: list[Request] = []
     for request in ranked:
-        new = set(request.sequence.pages) - held
+        new = set(request.pages) - held
         if not fitting or len(held) - 1 + len(new) <= pages:
             held |= new
             fitting.append(request)

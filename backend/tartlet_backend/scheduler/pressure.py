@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from tartlet_backend.kv.evictor import pages_of
-from tartlet_backend.kv.page import NOWHERE, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.protocol import TRY_AGAIN, TartletError
@@ -42,7 +41,7 @@ def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence
     Gives those sequences. Work on them fails from now on, unless they can be computed again.
     """
     pool = sequence.pool
-    needed = sum(not _has_memory(page) for page in sequence.pages) + 1
+    needed = sum(not page.has_memory for page in sequence.pages) + 1
     bound = EXCESS * (sequence.owner.held + needed)
     share = equal_share(sequence)
     spared_pages = pages_of(spared)
@@ -54,7 +53,7 @@ def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence
         theirs = [each for each in pool.sequences if each.owner is owner and not each.expendable]
         for each in sorted(theirs, key=lambda each: each.priority):
             own = (page for page in pages_of([each]) if page not in spared_pages)
-            if owner.held > goal and any(map(_has_memory, own)):
+            if owner.held > goal and any(page.has_memory for page in own):
                 each.forfeit(forfeiture(pool))
                 taken.append(each)
     return taken
@@ -65,11 +64,6 @@ def forfeiture(pool: Pool) -> tuple[str, str]:
         f"{_sizes(pool)} were full, and this tenant held more than its share, so the KV of this "
         "context was taken for another. Make the context anew, and close those that are done."
     )
-
-
-def _has_memory(page: Page) -> bool:
-    """A gap's block is 0, and isn't its own."""
-    return page.block > 0 or page.swap_slot != NOWHERE
 
 
 def _sizes(pool: Pool) -> str:

@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tartlet_backend.kv.page import Page
 from tartlet_backend.kv.sequence import Arrival, Sequence
 from tartlet_backend.plan.readouts import Attended, Options
 from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.scheduler.constraints import Constraints, CountSlots
 from tartlet_backend.scheduler.hooks import RequestHooks
 from tartlet_backend.scheduler.readout_spec import ReadoutSpec
@@ -52,6 +54,8 @@ class Request:
         self.is_job = arrival is not None
         self.then: Callable[[Request], None] | None = None  # Takes over once all is computed.
         self.target: Sequence | None = None  # For a job that moves its KV into this.
+        # While its move waits: as many pages as that lacks. They get blocks, but hold no real KV.
+        self.reservation: Sequence | None = None
 
         self.input = Input(arrival or sequence.arrive())
         self.spec = ReadoutSpec(forward)
@@ -90,6 +94,27 @@ class Request:
         return has_more
 
     @property
+    def sequences(self) -> list[Sequence]:
+        """Those whose pages it needs."""
+        return [self.sequence] if self.reservation is None else [self.sequence, self.reservation]
+
+    @property
+    def pages(self) -> list[Page]:
+        pages = self.sequence.pages
+        return pages if self.reservation is None else pages + self.reservation.pages
+
+    @property
+    def growing(self) -> Sequence:
+        """The sequence that it needs blocks for next. A reservation comes after all its tokens."""
+        is_computed = self.sequence.first_waiting_page() == len(self.sequence.pages)
+        return self.reservation if self.reservation is not None and is_computed else self.sequence
+
+    @property
+    def is_moving(self) -> bool:
+        """It is past computing anything, and `then` counts on its KV."""
+        return self.then is not None and self.fully_launched
+
+    @property
     def token_is_on_device(self) -> bool:
         """A step in flight is sampling its next token."""
         return self.generation is not None and self.launched > self.report.received
@@ -101,6 +126,16 @@ class Request:
             return 1
         readouts = 1 if self.generation else self.spec.total - self.launched
         return max(1, readouts, self.sequence.tokens_from_first_waiting())
+
+    def reserve(self, page_count: int) -> None:
+        """In place of its earlier reservation."""
+        if self.reservation is not None:
+            self.reservation.close()
+        self.reservation = None
+        if page_count:
+            own = self.sequence
+            self.reservation = Sequence(own.pool, own.owner, own.priority, scope=None)
+            self.reservation.append([0] * (page_count * PAGE_SIZE))
 
     def add_credit(self, steps: int) -> None:
         self.credit = min(self.credit + steps, self.spec.total)

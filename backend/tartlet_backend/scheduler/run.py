@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import ref
 
 from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.standing import Standing
@@ -14,6 +15,7 @@ class Tenant:
     pages: Owner = field(default_factory=Owner)
     weight: float = 1
     standing: Standing = field(default_factory=Standing)
+    overtime_for: ref[Any] | None = None  # The request whose result the end of its turn awaits.
     grammar_seconds: float = 0  # In the step that is being planned.
     computed_tokens: int = 0  # Of its runs that have ended.
     cached_tokens: int = 0

@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.owner import Owner
@@ -81,6 +81,21 @@ class Scheduler:
         self.submit(job)
         return job
 
+    def find_room(self, request: Request, page_count: int) -> bool:
+        """For a move that empties the request's sequence, and then fills so many pages.
+
+        False if the request is back in the queue: its `then` is called again once there is room.
+        """
+        request.reserve(0)
+        missing = page_count - request.sequence.pages_freed_from(0)
+        if self.pool.has_room(request.sequence.owner, missing):
+            return True
+        request.reserve(missing)
+        request.fully_launched = False
+        del self._moving[request]
+        self.requests[request] = None
+        return False
+
     def cancel(self, request: Request) -> None:
         """Its rows in a step in flight still run, but their results go nowhere."""
         if not request.done:
@@ -107,8 +122,8 @@ class Scheduler:
         else:
             admitted = admission.admit(queued, self.pool)
         step.admitted = admitted.admitted
-        step.evictor.wanted = lambda: [request.sequence for request in admitted.admitted]
-        step.evictor.queued = lambda: [request.sequence for request in admitted.ranked]
+        step.evictor.wanted = lambda: _sequences_of(admitted.admitted)
+        step.evictor.queued = lambda: _sequences_of(admitted.ranked)
         for tenant in self.tenants.values():
             tenant.grammar_seconds = 0
 
@@ -196,21 +211,25 @@ class Scheduler:
 
     def shed(self, step: Step) -> None:
         """For when nothing can run. Of the tenant with the most, the least important one fails."""
-        holders = [r for r in step.starved if any(p.block > 0 for p in r.sequence.pages)]
-        self.give_up(max(reversed(holders or step.starved), key=lambda r: r.sequence.owner.held))
+        holders = [r for r in step.starved if any(p.block > 0 for p in r.pages)]
+        request = max(reversed(holders or step.starved), key=lambda r: r.sequence.owner.held)
+        request.run.tenant.standing.give_up_seat()
+        self.give_up(request)
 
     def give_up(self, request: Request) -> None:
-        error = pressure.refusal(request.sequence)
+        error = pressure.refusal(request.growing)
         self.fail(request, error.kind, error.message)
 
     def reclaim_for(self, sequence: Sequence, running: list[Request]) -> bool:
         """Makes room at the cost of a tenant that has far more, if there is one."""
-        spared = [*(request.sequence for request in running), *self._needing_kv()]
-        taken = set(pressure.reclaim_for(sequence, spared))
-        for request in [request for request in self.requests if request.sequence in taken]:
-            self._decode_rows.release(request)
-            if request.is_job:  # Its pages are no longer those that others wait for.
-                self.fail(request, *pressure.forfeiture(self.pool))
+        sampling = [request for request in self.requests if request.token_is_on_device]
+        taken = set(pressure.reclaim_for(sequence, _sequences_of(running + sampling)))
+        for request in [*self.requests, *self._moving]:
+            if request.sequence in taken or request.target in taken:
+                self._decode_rows.release(request)
+                # A job's pages are no longer those that others wait for.
+                if request.is_job or request.is_moving:
+                    self.fail(request, *pressure.forfeiture(self.pool))
         return bool(taken)
 
     def finish(self, request: Request) -> None:
@@ -219,6 +238,7 @@ class Scheduler:
         self._moving.pop(request, None)
         self._decode_rows.release(request)
         request.constraints.release(self.count_slots)
+        request.reserve(0)
         if request.generation and (gaps := request.report.received - 1) > 0:
             each = (time.monotonic() - request.generation.since) / gaps
             self.metrics.time_per_token_seconds.add(each)
@@ -232,6 +252,8 @@ class Scheduler:
 
     def fail(self, request: Request, kind: str, message: str) -> None:
         request.failure = kind, message
+        if request.rows_since_result:  # Or its turn might never end.
+            request.sequence.standing.give_up_seat()
         self.finish(request)
 
     def _runnable(self) -> list[Request]:
@@ -288,8 +310,8 @@ class Scheduler:
                 self._waiting.add(request.run.tenant)
         if not self._waiting:
             self._shares.forget()
-        if served:
-            admission.note_step(admitted, served, with_results)
+        if had_their_chance := {*served, *step.starved}:
+            admission.note_step(admitted, had_their_chance, with_results)
 
     def _relieve(self, step: Step) -> None:
         """For the requests that got no block. Those that nothing helps wait, and may be shed."""
@@ -297,13 +319,13 @@ class Scheduler:
         for request in step.starved:
             if not step.has_work:
                 request.failed_steps = 0  # Or all would wait while it is to run alone.
-            is_futile = request.rows_since_result > FUTILE_ROUNDS * len(request.sequence)
+            is_futile = request.rows_since_result > FUTILE_ROUNDS * sum(map(len, request.sequences))
             if is_futile or pressure.is_over_quota(request.sequence):
                 self.give_up(request)
                 step.has_changed = True
             elif (owner := request.sequence.owner) in step.evictor.exhausted:
                 if owner not in helped:
-                    helped[owner] = self.reclaim_for(request.sequence, step.admitted)
+                    helped[owner] = self.reclaim_for(request.growing, step.admitted)
                     step.has_changed |= helped[owner]
                 request.starved_steps += not helped[owner]
                 if request.starved_steps >= STARVED_STEPS:
@@ -314,9 +336,7 @@ class Scheduler:
     def _needing_kv(self) -> list[Sequence]:
         """Those that could not go back to compute a page again."""
         requests = itertools.chain(self.requests, self._moving)
-        needing = [request for request in requests if request.then or request.token_is_on_device]
-        sequences = [each for r in needing for each in (r.sequence, r.target) if each is not None]
-        return sequences + [each.originals for each in sequences if each.originals is not None]
+        return _sequences_of(r for r in requests if r.is_moving or r.token_is_on_device)
 
     def _rewind(self, request: Request) -> None:
         self._decode_rows.release(request)
@@ -427,6 +447,10 @@ class Scheduler:
             self.finish(request)
         elif received >= request.report.due_at:
             self.changed[request] = None
+
+
+def _sequences_of(requests: Iterable[Request]) -> list[Sequence]:
+    return [sequence for request in requests for sequence in request.sequences]
 
 
 def _fault(request: Request, logprob: float, effects: Effects) -> tuple[str, str]:

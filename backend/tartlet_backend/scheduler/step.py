@@ -100,6 +100,8 @@ class Step:
         """Adds as much of a request as the limits and the pool allow."""
         self.tried.append(request)
         sequence = request.sequence
+        if request.reservation is not None and request.growing is request.reservation:
+            return self._add_reservation(request, request.reservation)
         builder = self._builder
         first_row = builder.row_count
         first_readout = builder.readout_count
@@ -115,8 +117,10 @@ class Step:
         count = builder.row_count - first_row
         if on_device and not count:
             sequence.truncate(len(sequence) - 1)
-        request.fully_launched = request.launched == request.spec.total and (
-            sequence.first_waiting_page() == len(sequence.pages)
+        request.fully_launched = (
+            request.launched == request.spec.total
+            and sequence.first_waiting_page() == len(sequence.pages)
+            and request.reservation is None
         )
         if request.spec.needs_eager_step and builder.readout_count > first_readout:
             request.run.charge(self._rates.eager_step)
@@ -197,6 +201,17 @@ class Step:
             self.pool.forget_kv(page, computed)
         self.pool.epoch += 1
         self.pool.moves += 1
+
+    def _add_reservation(self, request: Request, reservation: Sequence) -> None:
+        """Its pages count as computed, so that they are kept and lost as a prompt's are."""
+        self.evictor.protect(reservation.pages)
+        for page in reservation.pages:
+            if not self.evictor.allocate(page, reservation):
+                return self.starved.append(request)
+            request.rows_since_result += PAGE_SIZE - page.computed
+            page.computed = PAGE_SIZE
+        request.fully_launched = True
+        self.scheduled.append(ScheduledRequest(request, 0, range(0), True))
 
     def _prepare_row(self, request: Request) -> Row | None:
         """For a generation whose row is missing or stale, or whose newest token begins a page."""
