@@ -271,6 +271,82 @@ def test_a_tenant_that_keeps_cancelling_a_prompt_as_large_as_the_pool_keeps_nobo
     assert len(driver.results[small].tokens) == 1
 
 
+def test_a_run_that_keeps_cancelling_on_one_context_keeps_no_other_run_out():
+    driver = start(pages=8, swap=0, tokens=16, overlap=False)
+    _, first = ask(driver, "a", 100, 20)
+    sequence = driver.create(run=driver.open_run(tenant="a"))
+    for number in range(200):
+        driver.append(sequence, [number] * 127)
+        request = driver.generate(sequence, 1)
+        for _ in range(3):
+            driver.step()
+        driver.send(cancel=request)
+        driver.send(truncate={"sequence": sequence, "length": 0})
+    assert len(driver.results[first].tokens) == 20
+
+
+def test_a_rival_that_comes_and_goes_does_not_make_a_long_prompt_start_over():
+    driver = start(pages=100, swap=0, overlap=False, checked=False, window=2, tokens=4)
+    rival = ask(driver, "a", 1000, 1)
+    driver.step()
+    _, long = ask(driver, "b", 1500, 1)
+    for step in range(1, 1200):
+        driver.step()
+        if step % 60 == 0:
+            driver.send(cancel=rival[1])
+            driver.send(drop=rival[0])
+        elif step % 60 == 3 and step > 60:
+            rival = ask(driver, "a", 1000, 1)
+    assert driver.results[long].tokens
+    assert driver.engine.status(tenants=True).tenants["b"].computed_tokens == 1500
+
+
+def test_a_compaction_that_could_never_fit_is_refused_at_once_and_for_good():
+    driver = start(pages=12, swap=0)
+    (large,) = hold(driver, "a", 1, 160)
+    request = driver.forward(driver.fork(large, 160), compact=compaction(112, 160))
+    for _ in range(2):
+        driver.step()
+    assert driver.results[request].error.message.endswith("Raise --kv-tokens or --swap-tokens.")
+
+
+def test_a_keep_into_a_swapped_page_needs_no_more_room():
+    driver = start(pages=8, swap=1, overlap=False)
+    ((own, model),) = hold(driver, "a", 1, 10, hidden=True).items()
+    stream = ask(driver, "b", 115, 10)
+    while not driver.results[stream[1]].tokens:
+        driver.step()
+    assert pages(driver, "a") == (0, 1)
+    driver.send(keep={"sequence": own, "first": 5, "indices": [7, 9]})
+    driver.append(own, [1])
+    assert outcomes(driver, stream) == [""]
+    assert goes_on(driver, own, model.part([*range(5), 7, 9]).append([1])) is True
+
+
+def test_a_keep_that_finds_no_room_says_that_its_context_is_lost(monkeypatch):
+    monkeypatch.setattr(loop, "GRACE_SECONDS", 0)
+    driver = start(pages=4, swap=0)
+    own, _ = hold(driver, "a", 2, 30, hidden=True)
+    driver.fork(own, 30)
+    driver.send(keep={"sequence": own, "first": 20, "indices": [22, 25]})
+    (result,) = driver.finish(driver.generate(own, 1))
+    assert result.error.message.endswith("This context is lost: make it anew.")
+
+
+def test_a_move_fails_if_its_target_is_taken_for_another_tenant():
+    driver = start(pages=4, swap=0)
+    (own,) = hold(driver, "a", 1, 60, hidden=True)
+    driver.fork(own, 60)
+    driver.send(keep={"sequence": own, "first": 50, "indices": [52, 55]})
+    scheduler = driver.engine.scheduler
+    (job,) = scheduler.requests
+    job.target.priority = 0
+    newcomer = driver.create(run=driver.open_run(tenant="b"))
+    job.sequence.set_expendable(True)  # So that only the target can be taken.
+    scheduler.reclaim_for(driver.connection.sequences[newcomer][0], [])
+    assert job.failure and "taken for another" in job.failure[1]
+
+
 def test_saves_that_wait_for_the_disk_do_not_shield_a_tenant_that_holds_everything():
     driver = start(pages=8, swap=0)
     greedy = hold(driver, "a", 4, 31, hidden=True)

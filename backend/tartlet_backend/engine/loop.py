@@ -148,7 +148,8 @@ class Engine:
         used = {"in_use": pool.total - free - cached, "swapped": pool.swapped}
         wanted = [request.sequence for request in scheduler.requests if request.runnable]
         queued = sum(sequence.standing.skipped > 0 for sequence in wanted)
-        idle = sum(not sequence.expendable for sequence in pool.sequences) - len(wanted)
+        reservations = sum(request.reservation is not None for request in scheduler.requests)
+        idle = sum(not each.expendable for each in pool.sequences) - len(wanted) - reservations
         return pb.Status(
             pages=pb.Status.Pages(total=pool.total, free=free, cached=cached, **used),
             sequences=pb.Status.Sequences(idle=idle, queued=queued, active=len(wanted) - queued),

@@ -14,7 +14,7 @@ from tartlet_backend.graph.history import History
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.sequence import Failed, Sequence
 from tartlet_backend.kv.store import Address
-from tartlet_backend.protocol import TRY_AGAIN, TartletError
+from tartlet_backend.protocol import TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout, pages_for
 from tartlet_backend.scheduler import pressure
@@ -57,8 +57,7 @@ class Moves:
             with self._device_errors.blaming("moving the KV"):
                 yield
         except TartletError as error:
-            message = error.message.replace(TRY_AGAIN, "This context is lost: make it anew.")
-            sequence.awaits = [Failed((error.kind, message))]
+            sequence.awaits = [Failed((error.kind, pressure.for_good(error.message)))]
 
     def keep(self, sequence: Sequence, run: Run, first: int, indices: list[int]) -> None:
         """Moves tokens up to `first`, in place of the others from there on."""

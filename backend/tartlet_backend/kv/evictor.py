@@ -50,7 +50,8 @@ class Evictor:
             self._pin_protected()
             if not (victim := self._next_victim()):
                 return False
-            if not self.pool.swap_out(victim) and not self._drop_for(owner):
+            in_exchange = page.swap_slot != NOWHERE
+            if not self.pool.swap_out(victim, in_exchange) and not self._drop_for(owner):
                 self.exhausted.add(owner)
                 return False
         return True

@@ -57,13 +57,14 @@ class Pool:
         self.owners[owner] = None
         return True
 
-    def swap_out(self, page: Page) -> bool:
+    def swap_out(self, page: Page, in_exchange: bool) -> bool:
+        """`in_exchange` for a page that comes in next, it may take one slot more than there are."""
         if page.computed:
-            if not self.free_slots and self.slots_made < self.swap_total:
+            if self.swapped >= self.swap_total + in_exchange:
+                return False
+            if not self.free_slots:
                 self.free_slots.append(self.slots_made)
                 self.slots_made += 1
-            if not self.free_slots:
-                return False
             try:
                 self.store.swap_out(page.block, self.free_slots[-1])
             except OSError:

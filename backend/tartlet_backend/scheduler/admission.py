@@ -79,11 +79,11 @@ def _note_room_for_all(requests: list[Request], with_results: Container[Request]
     """One that has had to wait is still owed a result, in case its rival comes back."""
     owed = {r for r in requests if r.sequence.standing.waited and r not in with_results}
     for request in requests:
-        request.sequence.standing.note_room_for_all(request in owed, TURN)
+        request.sequence.standing.note_room_for_all(request in owed, LONG_TURN)
     owed_tenants = {request.run.tenant for request in owed}
     for tenant in {request.run.tenant for request in requests}:
         is_owed = tenant in owed_tenants and tenant.standing.waited > 0
-        tenant.standing.note_room_for_all(is_owed, TURN)
+        tenant.standing.note_room_for_all(is_owed, LONG_TURN)
 
 
 def all_have_slots(requests: list[Request]) -> bool:

@@ -35,6 +35,22 @@ def refusal(sequence: Sequence) -> TartletError:
     return TartletError("out-of-memory", f"{_sizes(sequence.pool)} are full. {advice} {TRY_AGAIN}")
 
 
+def for_good(message: str) -> str:
+    """For a refusal that all later work on a sequence gets too."""
+    return message.replace(TRY_AGAIN, "This context is lost: make it anew.")
+
+
+def check_move_fits(sequence: Sequence, more: int) -> None:
+    """Waiting for room that can never be found would cost others their KV."""
+    pool = sequence.pool
+    if (needed := sequence.pages_with(0) + more) > pool.total + pool.swap_total:
+        raise TartletError(
+            "out-of-memory",
+            f"the old pages and the new need room for {needed * PAGE_SIZE:,} tokens, more than "
+            f"{_sizes(pool)} hold. Raise --kv-tokens or --swap-tokens.",
+        )
+
+
 def reclaim_for(sequence: Sequence, spared: Iterable[Sequence]) -> list[Sequence]:
     """Takes the KV of sequences of a tenant that has far more, the least important first.
 

@@ -90,6 +90,7 @@ class Scheduler:
         missing = page_count - request.sequence.pages_freed_from(0)
         if self.pool.has_room(request.sequence.owner, missing):
             return True
+        pressure.check_move_fits(request.sequence, missing)
         request.reserve(missing)
         request.fully_launched = False
         del self._moving[request]
@@ -212,9 +213,7 @@ class Scheduler:
     def shed(self, step: Step) -> None:
         """For when nothing can run. Of the tenant with the most, the least important one fails."""
         holders = [r for r in step.starved if any(p.block > 0 for p in r.pages)]
-        request = max(reversed(holders or step.starved), key=lambda r: r.sequence.owner.held)
-        request.run.tenant.standing.give_up_seat()
-        self.give_up(request)
+        self.give_up(max(reversed(holders or step.starved), key=lambda r: r.sequence.owner.held))
 
     def give_up(self, request: Request) -> None:
         error = pressure.refusal(request.growing)
@@ -251,7 +250,7 @@ class Scheduler:
             self.changed[request] = None
 
     def fail(self, request: Request, kind: str, message: str) -> None:
-        request.failure = kind, message
+        request.failure = kind, pressure.for_good(message) if request.is_job else message
         if request.rows_since_result:  # Or its turn might never end.
             request.sequence.standing.give_up_seat()
         self.finish(request)
