@@ -10,6 +10,7 @@ from functools import cache
 import psutil
 
 from tartlet import TartletError
+from tartlet.client import arrays
 from tartlet.client.common import BaseRun
 from tartlet.config import load_settings
 from tartlet.naming import find_model
@@ -61,7 +62,7 @@ class NativeLaunch(BaseRun):
         run = NativeRun(host, load_settings(settings), self._report, self._messages())
         default = find_model(client._options.get("model"), list(host.links))
         run.links = {default: host.links[default]} | host.links
-        work = self._execute(run, read_source(folder, run.settings), json.loads(json.dumps(args)))
+        work = self._execute(run, read_source(folder, run.settings), json.loads(arrays.dumps(args)))
         self._future = asyncio.run_coroutine_threadsafe(work, loop())
 
     def events(self):
@@ -73,7 +74,7 @@ class NativeLaunch(BaseRun):
         self._outcome()
 
     def send(self, value):
-        loop().call_soon_threadsafe(self._inputs.put_nowait, [value])
+        loop().call_soon_threadsafe(self._inputs.put_nowait, [json.loads(arrays.dumps(value))])
 
     def close_input(self):
         loop().call_soon_threadsafe(self._inputs.put_nowait, [])
@@ -94,7 +95,7 @@ class NativeLaunch(BaseRun):
             self.result()
 
     def _report(self, type, value):
-        self._events.put({"type": type, "value": json.loads(value)})
+        self._events.put({"type": type, "value": arrays.loads(value)})
 
     async def _messages(self):
         while message := await self._inputs.get():

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import types
 import typing
 from collections import abc
@@ -10,11 +11,15 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from tartlet_sdk import _handover
+from tartlet_sdk import _data, _handover, _json
 from tartlet_sdk._context import Context
 from tartlet_sdk._errors import TartletError, from_kind
+from tartlet_sdk._trace import FLOAT
+from tartlet_sdk._values import Array
 
 Schema = dict[str, Any]
+ARRAY_FORMAT = "tartlet.array"
+FLOAT_LIMIT = 2.0**128 - 2.0**103  # From here on, a float32 would be infinite.
 _TYPES: dict[Any, str] = {
     str: "string",
     bool: "boolean",
@@ -31,11 +36,11 @@ _TYPES: dict[Any, str] = {
 
 def describe(main: Callable[..., Any]) -> Schema:
     text = inspect.cleandoc(main.__globals__.get("__doc__") or main.__doc__ or "")
-    return {"summary": text.partition("\n")[0], "description": text, "parameters": _schema(main)}
+    return {"summary": text.partition("\n")[0], "description": text, "parameters": parameters_of(main)}
 
 
 def bind(main: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    schema = _schema(main)
+    schema = parameters_of(main)
     known = schema["properties"]
     arguments = {}
     for name, value in given.items():
@@ -47,9 +52,11 @@ def bind(main: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
             raise _bad(f"the inferlet has no argument {name!r}. {hint}")
         try:
             arguments[name] = _conform(value, known.get(name, {}))
-        except ValueError:
-            shown = json.dumps(value)[:80]
-            raise _bad(f"{name} is {shown}, but must be {_in_words(known[name])}.") from None
+        except ValueError as error:
+            shown = repr(value) if isinstance(value, Array) else json.dumps(value, default=repr)
+            cause = f": {error}" if error.args else ""
+            expected = _in_words(known[name])
+            raise _bad(f"{name} is {shown[:80]}, but must be {expected}{cause}.") from None
     if missing := [name for name in schema["required"] if name not in given]:
         raise _bad(f"the inferlet needs the argument {missing[0]!r}.")
     return arguments
@@ -59,7 +66,7 @@ def _bad(message: str) -> TartletError:
     return from_kind("bad-arguments", message)
 
 
-def _schema(main: Callable[..., Any]) -> Schema:
+def parameters_of(main: Callable[..., Any]) -> Schema:
     properties = {}
     required = []
     open_ended = False
@@ -80,7 +87,7 @@ def _schema(main: Callable[..., Any]) -> Schema:
         except KeyError:
             message = f"{where}: the type of {name}, {hint!r}, is not one that JSON has."
             raise from_kind(
-                "failed", f"{message} Use str, int, float, bool, list or dict."
+                "failed", f"{message} Use str, int, float, bool, list, dict or Array."
             ) from None
         if default is parameter.empty:
             required.append(name)
@@ -103,6 +110,8 @@ def _type_schema(hint: Any) -> Schema:
         return {}
     if hint is Context:
         return {"type": "object", "format": "context"}
+    if hint is Array:
+        return {"type": ["object", "array"], "format": ARRAY_FORMAT}
     if hasattr(hint, "__value__"):  # A `type` statement.
         return _type_schema(hint.__value__)
     if origin is Annotated:
@@ -124,6 +133,8 @@ def _type_schema(hint: Any) -> Schema:
 
 def _conform(value: Any, schema: Schema) -> Any:
     """The value as the schema's type, which JSON may have blurred: 2 for 2.0, or 2.0 for 2."""
+    if type(value) is Array:
+        return _conform_array(value, schema)
     if "anyOf" in schema:
         found = _TYPES[type(value)]
         for option in sorted(schema["anyOf"], key=lambda option: option.get("type") != found):
@@ -138,6 +149,8 @@ def _conform(value: Any, schema: Schema) -> Any:
     found = _TYPES[type(value)]
     if schema.get("format") == "context" or (wanted is None and _handover.is_mark(value)):
         return _handover.take(value)
+    if type(wanted) is list:  # Only an Array has several types.
+        return _as_array(value)
     if (wanted, found) == ("number", "integer") and abs(value) < 1e308:
         return float(value)
     if (wanted, found) == ("integer", "number") and value.is_integer():
@@ -153,6 +166,33 @@ def _conform(value: Any, schema: Schema) -> Any:
     return value
 
 
+def _conform_array(array: Array, schema: Schema) -> Any:
+    """It stays an Array where it may. Otherwise its rows stand for a list, or its one number."""
+    options = schema.get("anyOf", [schema])
+    for option in options:
+        if option.get("format") == ARRAY_FORMAT or not option.keys() - {"default", "description"}:
+            return array
+    wants_rows = any(option.get("items", {}).get("format") == ARRAY_FORMAT for option in options)
+    return _conform(list(array) if wants_rows and array.shape else array.tolist(), schema)
+
+
+def _as_array(value: Any) -> Array:
+    """Nested lists will do, for callers that have no arrays."""
+    if isinstance(value, dict) and _json.KEY in value:
+        return _json.read_array(value)  # It says what is wrong.
+    if not isinstance(value, list):
+        raise ValueError
+    try:
+        numbers, shape = _data.flatten(value)
+        array = Array(numbers, shape, _data.infer_dtype(numbers))
+    except TartletError as error:
+        raise ValueError(str(error).rstrip(".")) from None
+    is_float = array.dtype == FLOAT
+    if is_float and any(FLOAT_LIMIT <= abs(number) < math.inf for number in numbers):
+        raise ValueError("a number of it is beyond the range of float32")
+    return array
+
+
 def _in_words(schema: Schema) -> str:
     if "anyOf" in schema:
         return " or ".join(map(_in_words, schema["anyOf"]))
@@ -160,6 +200,8 @@ def _in_words(schema: Schema) -> str:
         return "one of " + ", ".join(map(json.dumps, schema["enum"]))
     if schema.get("format") == "context":
         return "a Context, from the inferlet that spawns this one"
+    if schema.get("format") == ARRAY_FORMAT:
+        return "an Array"
     words = {"integer": "an integer", "array": "an array", "object": "an object", "null": "null"}
     inner = schema.get("items") or schema.get("additionalProperties")
     text = words.get(schema["type"], f"a {schema['type']}")

@@ -12,14 +12,14 @@ MAX_U32 = (1 << 32) - 1
 EMBEDDED = MAX_U32  # Stands among the tokens for an input embedding.
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Natively, a value may be one of NumPy's."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
     return value.tolist()
 
 
-_encode_json = json.JSONEncoder(allow_nan=False, default=_plain).encode
+_encode_json = json.JSONEncoder(allow_nan=False, default=plain).encode
 
 
 def is_integer(value: Any) -> bool:
@@ -70,8 +70,14 @@ def number(value: Any, name: str) -> float:
 
 
 def floats(values: Any, name: str) -> list[float]:
+    return float_array(values, name).tolist()
+
+
+def float_array(values: Any, name: str) -> "array[float]":
     try:
-        return array("f", list(values)).tolist()
+        if str(getattr(values, "dtype", "")) == "float32" and values.ndim == 1:
+            return array("f", values.tobytes())
+        return array("f", list(values.tolist() if hasattr(values, "tolist") else values))
     except (TypeError, OverflowError):
         raise _wrong(name, values, "a list of numbers") from None
 
@@ -99,6 +105,7 @@ def instance(value: Any, kind: type, name: str) -> None:
 
 
 def json_text(value: Any, name: str) -> str:
+    """For templates, grammars and other servers, to which an Array is a list."""
     try:
         return _encode_json(value)
     except (TypeError, ValueError) as error:

@@ -1,13 +1,12 @@
 """Other inferlets, run as children."""
 
 import asyncio
-import json
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
-from tartlet_sdk import _check, _handover, _loop, _requests, _wit
+from tartlet_sdk import _check, _handover, _json, _loop, _requests, _wit
 from tartlet_sdk._errors import InvalidArgument, TartletError, from_kind
 
 
@@ -51,7 +50,7 @@ class Child(_requests.Messages):
 
     async def send(self, value: Any) -> None:
         """Sends a JSON value, other than None, to its `receive`."""
-        await _requests.ask(self._handle.send, _check.json_text(value, "a message"))
+        await _requests.ask(self._handle.send, _json.dumps(value, "a message"))
 
     async def close_input(self) -> None:
         """Makes its `receive` give None after the last message."""
@@ -62,7 +61,7 @@ class Child(_requests.Messages):
         await self._end()
         if self._failure:
             raise from_kind(*self._failure)
-        return json.loads(self._result or "null")
+        return _json.loads(self._result or "null")
 
     async def cancel(self) -> None:
         """Ends it and its children, and returns once their pages are back."""
@@ -80,7 +79,7 @@ class Child(_requests.Messages):
 
 
 async def spawn(inferlet: str | Inferlet, /, **args: Any) -> Child:
-    """Starts a child. `args` are JSON values and contexts, of which it gets forks."""
+    """Starts a child. `args` are JSON values, Arrays, and contexts, of which it gets forks."""
     if not isinstance(inferlet, Inferlet):
         inferlet = Inferlet(_check.text(inferlet, "the inferlet"))
     with _begin(inferlet) as launch:
@@ -91,7 +90,7 @@ async def spawn(inferlet: str | Inferlet, /, **args: Any) -> Child:
         if inferlet.timeout is not None:
             _wit.call(launch.set_timeout, _check.number(inferlet.timeout, "timeout"))
         try:
-            text = json.dumps(args, allow_nan=False, default=partial(_handover.give, launch))
+            text = _json.encode(args, partial(_handover.give, launch), allow_nan=False)
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"arguments must be JSON values or contexts. {error}.") from None
         handle = _wit.call(launch.start, text)

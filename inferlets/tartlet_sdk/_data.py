@@ -10,6 +10,7 @@ from tartlet_sdk._trace import BOOL, FLOAT, INT, Shape, dtype_of_number, mistake
 
 CODES = {BOOL: "?", INT: "q", FLOAT: "f"}
 ITEM_BYTES = {BOOL: 1, INT: 8, FLOAT: 4}
+TRUTHS = bytes(map(bool, range(256)))  # For `translate`.
 
 
 def flatten(data: Any) -> tuple[list[Any], Shape]:

@@ -99,14 +99,13 @@ class Pass:
         are taken back.
         """
         sequence = self._sequence
-        once: dict[str, list[Any]] = {}
+        once: dict[str, Any] = {}
         sent = ids = _check.tokens(tokens, sequence.model.vocab_size)
         if embeddings is not None:
-            vectors = [_check.floats(vector, "an embedding") for vector in embeddings]
-            once["embeddings"] = _flatten(
-                vectors, len(vectors), sequence.model.hidden_size, "embeddings"
-            )
-            ids = ids or [_check.EMBEDDED] * len(vectors)
+            width = sequence.model.hidden_size
+            data = _embedding_bytes(embeddings, width)
+            once["embeddings_data"] = binascii.b2a_base64(data, newline=False).decode("ascii")
+            ids = ids or [_check.EMBEDDED] * (len(data) // (4 * width))
         if positions is not None:
             once["positions"] = _check.wholes(positions, "positions")
             sequence._packed = False
@@ -129,7 +128,7 @@ class Pass:
         return await self._compute(sent, ids, once, read)
 
     async def _compute(
-        self, sent: list[int], ids: list[int], once: dict[str, list[Any]], read: Callable[[], T]
+        self, sent: list[int], ids: list[int], once: dict[str, Any], read: Callable[[], T]
     ) -> T:
         """For a claimed sequence. `ids` are the tokens as the sequence will list them."""
         sequence = self._sequence
@@ -144,7 +143,7 @@ class Pass:
             handle.set_logits_hooks(self._follows_hooks)
             self._told_of_hooks = True
         for name, values in once.items():
-            getattr(handle, f"set_{name}")(values)
+            _wit.call(getattr(handle, f"set_{name}"), values)
         ticket = _wit.call(handle.start, tokens[held:] + sent)
         tokens += ids
         sequence._held = len(tokens)
@@ -293,8 +292,23 @@ def _layer(number: Any, count: int, name: str) -> int:
     return int(number) + count
 
 
+def _embedding_bytes(embeddings: Any, width: int) -> bytes:
+    if isinstance(embeddings, Array):
+        if embeddings.shape[1:] != (width,):
+            shape = embeddings.shape
+            raise InvalidArgument(f"embeddings has the shape {shape}, but must have (n, {width}).")
+        return Array(embeddings).tobytes()
+    vectors = [_check.float_array(vector, "an embedding") for vector in embeddings]
+    _check_sizes(vectors, len(vectors), width, "embeddings")
+    return b"".join(vectors)
+
+
 def _flatten(rows: list[list[Any]], height: int, width: int, name: str) -> list[Any]:
+    _check_sizes(rows, height, width, name)
+    return [value for row in rows for value in row]
+
+
+def _check_sizes(rows: list[Any], height: int, width: int, name: str) -> None:
     if len(rows) != height or any(len(row) != width for row in rows):
         found = f"{len(rows)} lists of {' or '.join(sorted({str(len(r)) for r in rows})) or 0}"
         raise InvalidArgument(f"{name} must be {height} lists of {width}, but is {found}.")
-    return [value for row in rows for value in row]

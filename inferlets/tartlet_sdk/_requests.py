@@ -1,17 +1,16 @@
 """What children, topics and the store have in common: answers in JSON."""
 
-import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
-from tartlet_sdk import _loop, _wit
+from tartlet_sdk import _json, _loop, _wit
 
 
 async def ask(start: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function that gives a `pending`, and waits for its answer."""
     with _wit.call(start, *arguments) as pending:
         answer = await _loop.answer(pending)
-    return None if answer is None else json.loads(answer)
+    return None if answer is None else _json.loads(answer)
 
 
 async def settle(handle: Any) -> None:
@@ -40,5 +39,5 @@ class Messages(_wit.Immutable, AsyncIterator[Any]):
         if self._handle is not None:
             with _wit.call(self._handle.receive) as pending:
                 if (message := await _loop.answer(pending)) is not None:
-                    return json.loads(message)
+                    return _json.loads(message)
         raise StopAsyncIteration

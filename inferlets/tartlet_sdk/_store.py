@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tartlet_sdk import _check, _wit
+from tartlet_sdk import _check, _json, _wit
 from tartlet_sdk._requests import ask
 
 PAGE = 1000  # The keys in one answer of the host.
@@ -17,7 +17,7 @@ class _Store:
 
     async def set(self, key: str, value: Any) -> None:
         """Returns once the value is on the disk."""
-        await ask(_wit.agents.store_set, _check.text(key, "key"), _check.json_text(value, "value"))
+        await ask(_wit.agents.store_set, _check.text(key, "key"), _json.dumps(value, "value"))
 
     async def delete(self, key: str) -> bool:
         """Returns whether there was a value."""
@@ -25,7 +25,7 @@ class _Store:
 
     async def compare_and_set(self, key: str, expected: Any, value: Any) -> bool:
         """Sets the value only if it now equals `expected`. Returns whether it did."""
-        values = _check.json_text(expected, "expected"), _check.json_text(value, "value")
+        values = _json.dumps(expected, "expected"), _json.dumps(value, "value")
         return bool(await ask(_wit.agents.store_compare_and_set, _check.text(key, "key"), *values))
 
     async def keys(self, prefix: str = "") -> list[str]:

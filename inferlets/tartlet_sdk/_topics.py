@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Generator
 from typing import Any, Self
 
-from tartlet_sdk import _check, _requests, _wit
+from tartlet_sdk import _check, _json, _requests, _wit
 
 
 class Subscription(_requests.Messages):
@@ -45,5 +45,5 @@ def subscribe(topic: str) -> Subscription:
 
 async def publish(topic: str, value: Any) -> int:
     """Sends a JSON value, other than None. Returns how many subscriptions got it."""
-    message = _check.json_text(value, "a message")
+    message = _json.dumps(value, "a message")
     return int(await _requests.ask(_wit.agents.publish, _check.text(topic, "topic"), message))

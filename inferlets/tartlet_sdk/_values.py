@@ -129,7 +129,7 @@ class Traced(Operand):
 
 
 class Array(Operand, _wit.Immutable):
-    """An immutable array of `bool`, `int64` or `float32`, from nested lists or from bytes.
+    """An immutable array of `bool`, `int64` or `float32`, from nested lists, Arrays or bytes.
 
     Bytes are little-endian and in C order. One size of `shape` may be -1. Within a hook it has all
     operators. Outside, it has its rows: `array[0]`, slices of them, and iteration.
@@ -146,12 +146,17 @@ class Array(Operand, _wit.Immutable):
         elif isinstance(data, Array) and data.dtype == dtype:
             packed = data._bytes
             found = data.shape
+        elif _are_rows(data, dtype):
+            packed = b"".join(row._bytes for row in data)
+            found = (len(data), *data[0].shape)
         elif str(getattr(data, "dtype", "")) == dtype and hasattr(data, "tobytes"):  # NumPy's.
             packed = data.tobytes()
             found = tuple(data.shape)
         else:
             numbers, found = _data.flatten(data.tolist() if hasattr(data, "tolist") else data)
             packed = _data.pack(numbers, dtype)
+        if dtype == BOOL:
+            packed = packed.translate(_data.TRUTHS)
         shape = found if shape is None else _data.resolve_shape(shape, len(packed) // item)
         vars(self).update(_bytes=packed, dtype=dtype, shape=shape)
 
@@ -204,6 +209,15 @@ class Array(Operand, _wit.Immutable):
     def _row(self, number: int) -> bytes:
         size = len(self._bytes) // len(self)
         return self._bytes[number * size : (number + 1) * size]
+
+
+def _are_rows(data: Any, dtype: str) -> bool:
+    """Whether it is a list of Arrays whose bytes can simply be joined."""
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    return all(
+        isinstance(row, Array) and (row.dtype, row.shape) == (dtype, data[0].shape) for row in data
+    )
 
 
 def value_of(data: bytes, dtype: str, shape: Shape) -> Any:

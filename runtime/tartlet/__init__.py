@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 from tartlet.errors import TartletError
 
 if TYPE_CHECKING:
+    from tartlet.client.arrays import loads
     from tartlet.client.asynchronous import AsyncClient, AsyncRun
     from tartlet.client.synchronous import Client, Run
     from tartlet.native_host.block import native
     from tartlet.private import local
 
-__all__ = ["AsyncClient", "AsyncRun", "Client", "Run", "TartletError", "local", "native"]
+__all__ = ["AsyncClient", "AsyncRun", "Client", "Run", "TartletError", "loads", "local", "native"]
 
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "AsyncRun": "client.asynchronous",
     "Client": "client.synchronous",
     "Run": "client.synchronous",
+    "loads": "client.arrays",
     "local": "private",
     "native": "native_host.block",
 }

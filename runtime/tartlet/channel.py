@@ -1,10 +1,16 @@
-"""Messages between the daemon and a worker: a line of JSON each, over a socket pair."""
+"""Messages between the daemon and a worker: lines of JSON, over a socket pair.
+
+A line is a list of messages. A message that ends with a long text has a line of its own, an object
+with the rest of it and the text's size, and the text follows as it is.
+"""
 
 import asyncio
 import json
 import socket
 from collections.abc import AsyncIterator
 from typing import Any
+
+LONG_TEXT = 16 << 10
 
 
 class Channel:
@@ -27,14 +33,29 @@ class Channel:
     async def __aiter__(self) -> AsyncIterator[list[Any]]:
         try:
             while (line := await self._reader.readline()).endswith(b"\n"):
-                for message in json.loads(line):
+                if isinstance(frame := json.loads(line), dict):
+                    text = await self._reader.readexactly(frame["size"])
+                    frame = [[*frame["message"], text.decode("utf-8", "surrogatepass")]]
+                for message in frame:
                     yield message
-        except ConnectionError:
+        except (ConnectionError, asyncio.IncompleteReadError):
             pass
         self._writer.close()
 
     def _flush(self) -> None:
         messages = self._unsent
         self._unsent = []
-        if not self._writer.is_closing():
-            self._writer.write(json.dumps(messages).encode() + b"\n")
+        start = 0
+        for number, message in enumerate(messages):
+            if type(last := message[-1]) is str and len(last) > LONG_TEXT:
+                text = last.encode("utf-8", "surrogatepass")
+                self._write(messages[start:number])
+                self._write({"message": message[:-1], "size": len(text)}, text)
+                start = number + 1
+        self._write(messages[start:])
+
+    def _write(self, frame: Any, text: bytes = b"") -> None:
+        if frame and not self._writer.is_closing():
+            self._writer.write(json.dumps(frame).encode() + b"\n")
+            if text:
+                self._writer.write(memoryview(text))  # A view, of which a slice is no copy.

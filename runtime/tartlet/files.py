@@ -16,6 +16,7 @@ _INSTALLED = (_PACKAGE / "_data").is_dir()  # Otherwise this is a checkout.
 WIT = _PACKAGE / "_data/wit" if _INSTALLED else _PACKAGE.parents[1] / "wit"
 WIT_VERSIONS = ("1.0.0", "1.1.0")  # All that are served. The files are of the last.
 LIBRARY = _PACKAGE / "_data/library" if _INSTALLED else _PACKAGE.parents[1] / "inferlets/library"
+_LONG_JSON = 16 << 10
 
 
 def cache_dir() -> Path:
@@ -64,6 +65,15 @@ def parse_json(text: str | bytes, name: str) -> Any:
         raise invalid(f"{name} is not valid JSON: {error}.") from None
     except RecursionError:
         raise invalid(f"{name} is nested too deeply.") from None
+
+
+def ascii_line(text: str, name: str) -> str:
+    """Checks a guest's JSON, and gives it as one line of ASCII, which an event stream needs."""
+    value = parse_json(text, name)
+    # Writing it anew costs more than reading it, and a short text is worth having in one spelling.
+    if len(text) > _LONG_JSON and text.isascii() and "\n" not in text and "\r" not in text:
+        return text
+    return json.dumps(value)
 
 
 def json_size(text: str) -> int:

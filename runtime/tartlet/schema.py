@@ -1,6 +1,7 @@
 """Reads text, from a flag or a table's cell, as the type that an inferlet's JSON Schema gives."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from tartlet import files
@@ -8,6 +9,7 @@ from tartlet.errors import TartletError
 
 Schema = dict[str, Any]
 SCALARS = ("string", "integer", "number")
+ARRAY_FORMAT = "tartlet.array"
 _TYPES = {
     "integer": (int,),
     "number": (int, float),
@@ -32,6 +34,31 @@ def alternatives(schema: Schema) -> list[Schema]:
     return [schema]
 
 
+def mentions_array(schema: Schema) -> bool:
+    """Whether an Array may stand anywhere in such a value."""
+    return f'"format": "{ARRAY_FORMAT}"' in json.dumps(schema)
+
+
+def with_files(value: Any, schema: Schema, load: Callable[[str], Any]) -> Any:
+    """Replaces each "@PATH" that stands where the schema has an Array by `load(PATH)`."""
+    options = alternatives(schema)
+    if isinstance(value, str):
+        return load(value[1:]) if _names_file(value, options) else value
+    key = "items" if isinstance(value, list) else "additionalProperties"
+    inner = {"anyOf": [option[key] for option in options if isinstance(option.get(key), dict)]}
+    if isinstance(value, list) and mentions_array(inner):
+        return [with_files(member, inner, load) for member in value]
+    if isinstance(value, dict) and mentions_array(inner):
+        return {name: with_files(member, inner, load) for name, member in value.items()}
+    return value
+
+
+def _names_file(text: str, options: list[Schema]) -> bool:
+    if not text.startswith("@") or not any(o.get("format") == ARRAY_FORMAT for o in options):
+        return False
+    return text.lower().endswith(".npy") or not any(o.get("type") == "string" for o in options)
+
+
 class Reader:
     """Reads text as one of a schema's types other than null. ValueError says what was expected."""
 
@@ -40,9 +67,12 @@ class Reader:
         lists = (option["enum"] for option in options if isinstance(option.get("enum"), list))
         self.words = {c if isinstance(c, str) else json.dumps(c): c for cs in lists for c in cs}
         self.types = [str(o.get("type", "string")) for o in options if "enum" not in o]
+        self.takes_array = any(option.get("format") == ARRAY_FORMAT for option in options)
         items = options[0].get("items") if self.types == ["array"] and not self.words else None
-        self.items = None  # For a list of scalars, the reader of one.
-        if isinstance(items, dict) and items.get("type") in SCALARS:
+        self.items = None  # For a list of scalars or of Arrays, the reader of one.
+        if isinstance(items, dict) and (
+            items.get("type") in SCALARS or items.get("format") == ARRAY_FORMAT
+        ):
             self.items = Reader(items)
 
     def __call__(self, text: str) -> Any:
@@ -56,7 +86,9 @@ class Reader:
             finite = not isinstance(value, float) or value - value == 0
             if finite and any(type(value) in _TYPES.get(name, ()) for name in self.types):
                 return value
-        if "string" in self.types:
+        if "string" in self.types or (self.takes_array and text.startswith("@")):
             return text
+        if self.takes_array:
+            raise ValueError("@FILE.npy or a JSON list of numbers")
         kinds = (_IN_WORDS.get(name, f"a JSON {name}") for name in self.types)
         raise ValueError(" or ".join([*self.words, *kinds]))

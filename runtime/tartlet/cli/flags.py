@@ -7,9 +7,10 @@ from typing import Any
 
 from tartlet import files
 from tartlet.cli.options import Parser, checked
+from tartlet.client import arrays
 from tartlet.config import flag
 from tartlet.errors import invalid
-from tartlet.schema import Reader, Schema, required
+from tartlet.schema import Reader, Schema, required, with_files
 
 _METAVARS = {"string": "TEXT", "integer": "N", "number": "X"}
 
@@ -34,7 +35,12 @@ def parse_flags(
     args = args | read_flags(f"tartlet run {name}", inferlet, flags)
     if missing := [flag(key) for key in required(inferlet["parameters"]) if key not in args]:
         raise invalid(f"{name} needs {' and '.join(missing)}. See `tartlet run {name} --help`.")
-    return args
+    schemas = inferlet["parameters"].get("properties", {})
+    return {key: with_files(value, schemas.get(key, {}), _load) for key, value in args.items()}
+
+
+def _load(name: str) -> Any:
+    return arrays.read_npy(files.read_bytes(Path(name).expanduser()), name)
 
 
 def read_flags(command: str, inferlet: Schema, flags: list[str]) -> dict[str, Any]:
@@ -78,6 +84,8 @@ def _add_flag(parser: Parser, key: str, schema: Schema, needed: bool) -> None:
 
 def _value_settings(reader: Reader) -> dict[str, Any]:
     metavar = "|".join([*reader.words, *(_METAVARS.get(name, "JSON") for name in reader.types)])
+    if reader.takes_array:
+        metavar = f"@FILE.npy|{metavar.replace('JSON|JSON', 'JSON')}"
     return {"type": checked(reader), "metavar": "".join(metavar.split()) or "VALUE"}
 
 

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from tartlet.client import arrays
 from tartlet.client.output import EventPrinter
 from tartlet.errors import TartletError
 from tartlet.native_host.run import NativeRun
@@ -41,7 +42,7 @@ class Console:
         if self._early is not None:
             return self._early.append((type, value))
         with redirect_stdout(self._stdout):
-            self._printer.show({"type": type, "value": json.loads(value)})
+            self._printer.show({"type": type, "value": arrays.loads(value)})
             if type == "receiving":
                 self._printer.prompt()
 

@@ -1,7 +1,6 @@
 """What the two clients share: everything but the waiting."""
 
 import copy
-import json
 import os
 import random
 import re
@@ -14,6 +13,7 @@ from urllib.parse import quote
 
 import httpx
 
+from tartlet.client import arrays
 from tartlet.errors import TartletError, invalid
 from tartlet.program import check_name, default_name, read_program
 
@@ -91,9 +91,9 @@ class BaseClient:
 
     def _json_request(self, value: Any, *path: str) -> httpx.Request:
         try:
-            text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+            text = arrays.dumps(value, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
-            raise invalid(f"only JSON values can be sent to an inferlet. {error}.") from None
+            raise invalid(f"only JSON values and arrays can be sent to an inferlet. {error}.") from None
         content = text.encode("utf-8", "backslashreplace")  # Only half a surrogate pair is escaped.
         headers = self._headers | {"Content-Type": "application/json"}
         return self._request("POST", *path, content=content, headers=headers)
@@ -129,7 +129,7 @@ class BaseClient:
     def _body(self, response: httpx.Response) -> Any:
         """The JSON of a response that has been read, unless the request was refused."""
         try:
-            body = response.json() if response.status_code != 204 else {}
+            body = arrays.loads(response.content) if response.status_code != 204 else {}
             error = None if response.is_success else as_error(body["error"])
         except (ValueError, KeyError, TypeError):
             message = f"{self.url} is not a working Tartlet daemon (HTTP {response.status_code})."
@@ -190,7 +190,7 @@ def result_of(answer: dict[str, Any]) -> Any:
 
 
 def parse_event(line: str) -> Event | None:
-    return json.loads(line[5:]) if line.startswith("data:") else None
+    return arrays.loads(line[5:]) if line.startswith("data:") else None
 
 
 def as_error(value: dict[str, str]) -> TartletError:

@@ -1,5 +1,6 @@
 """The `forward` interface. Its other resources have modules of their own."""
 
+import binascii
 from array import array
 from collections.abc import Iterable
 from itertools import pairwise
@@ -22,7 +23,7 @@ MAX_LAYERS = 256
 class Pass(Work):
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence)
-        self._once: dict[str, list[Any]] = {}
+        self._once: dict[str, Any] = {}
         self._logits = self._attention = self._keeps_distributions = False
         self._arrays = self._records = False
         self._logits_hooks = True
@@ -81,6 +82,18 @@ class Pass(Work):
 
     def set_embeddings(self, vectors: list[float]) -> None:
         self._once["embeddings"] = vectors
+
+    def set_embeddings_data(self, base64: str) -> None:
+        if (count := len(base64) * 3 // 16) > MAX_ARRAY_NUMBERS:
+            raise TartletError(
+                "limit-exceeded",
+                f"these embeddings have {count:,} numbers, and the limit for a pass is "
+                f"{MAX_ARRAY_NUMBERS:,}. Split them.",
+            )
+        try:
+            self._once["embeddings"] = array("f", binascii.a2b_base64(base64, strict_mode=True))
+        except ValueError:
+            raise invalid("the embeddings must be Base64 of float32.") from None
 
     def set_mask(self, mask: list[bool]) -> None:
         self._once["mask"] = mask

@@ -1,11 +1,10 @@
 """The `runtime` interface."""
 
 import asyncio
-import json
 import math
 
 from tartlet.errors import TartletError
-from tartlet.files import parse_json
+from tartlet.files import ascii_line
 from tartlet.host.mailbox import Mailbox, Message
 from tartlet.host.run import Resource, Run, may_block
 
@@ -102,7 +101,7 @@ def emit(run: Run, text: str) -> None:
     if run.is_child:
         run.check_size(text, "a message to the parent")
     run.check_output(text)  # Parsed, it takes many times its size.
-    value = json.dumps(parse_json(text, "what was emitted"))
+    value = ascii_line(text, "what was emitted")
     run.charge_output(value)
     run.report("output", value)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeAlias
 
+from tartlet.client import arrays
 from tartlet.config import load_settings
 from tartlet.errors import invalid
 from tartlet.native_host.backends import private_backends
@@ -51,7 +52,7 @@ async def native(
     """
     from tartlet.client.output import EventPrinter  # Slow to import, and unit tests never need it.
 
-    printer = EventPrinter(as_json=False)
+    printer = EventPrinter(as_json=False, brief=True)
     try:
         async with open_block(model, inputs, config, settings, printer.show) as (_, transcript):
             yield transcript
@@ -82,7 +83,7 @@ async def open_block(
 
     def report(type: str, value: str) -> None:
         if type == "output":
-            transcript.emitted.append(json.loads(value))
+            transcript.emitted.append(arrays.loads(value))
             show({"type": type, "value": transcript.emitted[-1]})
         elif type == "log":
             show({"type": type, "value": json.loads(value)})

@@ -13,7 +13,7 @@ from tartlet.config import Settings
 from tartlet.host.run import MAX_TEXT_BYTES, Run
 from tartlet.native_host import bindings
 from tartlet.native_host.host import Host
-from tartlet_sdk import _arguments, _check, _loop, _wit
+from tartlet_sdk import _arguments, _json, _loop, _wit
 
 T = TypeVar("T")
 Inputs = Iterable[Any] | AsyncIterable[Any]
@@ -73,13 +73,14 @@ class NativeRun(Run):
 
     async def call(self, main: Callable[..., Any], args: dict[str, Any]) -> str:
         """Returns the result's JSON, after the tasks that `main` left have been cancelled."""
+        args = _json.loads(_json.dumps(args, "args"))  # A copy, as the sandbox would get it.
         before = set(self.tasks)
         try:
             result = await main(**_arguments.bind(main, args))
         finally:
             if left := [task for task in set(self.tasks) - before if task.cancel()]:
                 await asyncio.wait(left)
-        self.charge_output(text := _check.json_text(result, "the result of main"))
+        self.charge_output(text := _json.dumps(result, "the result of main"))
         return text
 
     async def end(self) -> None:
@@ -111,7 +112,7 @@ class NativeRun(Run):
         try:
             await self._wanted.acquire()
             async for value in _each(self._inputs):
-                self.host.enter(self.deliver, _check.json_text(value, "an input"))
+                self.host.enter(self.deliver, _json.dumps(value, "an input"))
                 await self._wanted.acquire()
         finally:
             self.host.enter(self.deliver, None)

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tartlet.client import arrays
 from tartlet.errors import invalid
 from tartlet.native_host.block import open_block
 from tartlet.native_host.run import Inputs, run_to_end
 from tartlet.native_host.source import read_source
+from tartlet.schema import mentions_array
 from tartlet.testing._model import ScriptedModel
-from tartlet_sdk import _check
+from tartlet_sdk import _arguments
 
 
 @dataclass
@@ -44,13 +46,21 @@ def run(
                 if not callable(main := inferlet):
                     stack.callback((program := read_source(Path(main), run.settings)).unload)
                     main = program.load()
-                result = await run.call(main, json.loads(given))
-        return Outcome(json.loads(result), transcript.emitted, transcript.usage or {})
+                result = await run.call(main, _as_sent(main, args or {}))
+        return Outcome(arrays.loads(result), transcript.emitted, transcript.usage or {})
 
     if not model:
         raise invalid("give a model, such as ScriptedModel.answering('Hello').")
     with suppress(RuntimeError):
         asyncio.get_running_loop()
         raise invalid("an event loop is running: use `async with tartlet.native(model)` here.")
-    given = _check.json_text(dict(args or {}), "args")
     return run_to_end(work())
+
+
+def _as_sent(main: Callable[..., Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    """A NumPy array stands for a list here, unless its parameter asks for an Array."""
+    schemas = _arguments.parameters_of(main)["properties"]
+    return {
+        name: json.loads(arrays.dumps(value)) if mentions_array(schemas.get(name, {})) else value
+        for name, value in args.items()
+    }
