@@ -1,13 +1,12 @@
 """One guest from its instantiation to its end, within its limits."""
 
 import asyncio
-import json
 import time
 from functools import partial
 from typing import Any
 
 from tartlet.errors import TartletError
-from tartlet.files import parse_json
+from tartlet.files import ascii_line
 from tartlet.host.link import Link
 from tartlet.host.run import Run
 from tartlet.sandbox.memory import Memory
@@ -92,7 +91,7 @@ class Guest:
             message = failure["message"][:MAX_FAILURE_TEXT]
             raise TartletError(kind, message, failure["traceback"][-MAX_FAILURE_TEXT:])
         self._run.charge_output(result)
-        return json.dumps(parse_json(result, "the inferlet's result"))
+        return ascii_line(result, "the inferlet's result")
 
     def stop(self, error: TartletError) -> None:
         """Makes `execute` raise, whether the guest computes, sleeps or waits."""

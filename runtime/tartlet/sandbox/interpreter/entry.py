@@ -6,7 +6,6 @@ Its top level runs once, when the component is built, and every guest starts fro
 import asyncio
 import gc
 import io
-import json
 import os
 import random
 import sys
@@ -18,7 +17,7 @@ import wit_world
 from componentize_py_types import Err
 from wit_world.imports.runtime import Failure
 
-from tartlet_sdk import _arguments, _check, _loop
+from tartlet_sdk import _arguments, _json, _loop
 from tartlet_sdk._program import Program
 
 
@@ -49,7 +48,7 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
     def run(self, args: str) -> str:
         def call() -> Any:
             main = self.program.load()
-            return _loop.run(main(**_arguments.bind(main, json.loads(args))))
+            return _loop.run(main(**_arguments.bind(main, _json.loads(args))))
 
         return self._answer(call)
 
@@ -59,7 +58,7 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
     def _answer(self, work: Callable[[], Any]) -> str:
         reserve = bytes(1 << 18)  # Evictor to report a MemoryError in.
         try:
-            return _check.json_text(work(), "the result of main")
+            return _json.dumps(work(), "the result of main")
         except BaseException as error:
             del reserve
             kind, message, traceback = self.program.explain(error)
