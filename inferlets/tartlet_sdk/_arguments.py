@@ -36,7 +36,11 @@ _TYPES: dict[Any, str] = {
 
 def describe(main: Callable[..., Any]) -> Schema:
     text = inspect.cleandoc(main.__globals__.get("__doc__") or main.__doc__ or "")
-    return {"summary": text.partition("\n")[0], "description": text, "parameters": parameters_of(main)}
+    return {
+        "summary": text.partition("\n")[0],
+        "description": text,
+        "parameters": parameters_of(main),
+    }
 
 
 def bind(main: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads text, from a flag or a table's cell, as the type that an inferlet's JSON Schema gives."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,15 @@ _IN_WORDS = {"integer": "a whole number", "number": "a number", "boolean": "true
 def required(parameters: Schema) -> list[str]:
     names = parameters.get("required")
     return list(map(str, names)) if isinstance(names, list) else []
+
+
+def takes_any(parameters: Schema) -> bool:
+    return bool(parameters.get("additionalProperties", "properties" not in parameters))
+
+
+def loosely(name: str) -> str:
+    """The same for `max_tokens`, `Max Tokens` and `maxTokens`."""
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def alternatives(schema: Schema) -> list[Schema]:

@@ -3,20 +3,27 @@
 import asyncio
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tartlet.cli.flags import read_args, read_flags
 from tartlet.cli.options import Parser, add_command, add_run_options, checked, chosen_daemon
 from tartlet.client.asynchronous import AsyncClient
 from tartlet.config import flag, whole
-from tartlet.errors import invalid
+from tartlet.errors import TartletError, invalid
 from tartlet.mapping.arguments import Arguments
 from tartlet.mapping.results import Results
-from tartlet.mapping.runs import Runs
-from tartlet.mapping.tables import read_table
+from tartlet.mapping.runs import Runner, Runs
+from tartlet.mapping.sweep import read_sweep
+from tartlet.mapping.tables import Table, read_table
 from tartlet.naming import find_model
 from tartlet.program import is_path, read_program
+
+if TYPE_CHECKING:
+    from tartlet.mapping.job import Job
 
 HELP = {"-h", "--help"}
 # An inferlet of the first release may have one of these itself, and then it stays the inferlet's.
@@ -25,9 +32,11 @@ ADDED_LATER = {
     "--context-length",
     "--generation-defaults",
     "--kernels",
+    "--native",
     "--quantize",
     "--response-space",
     "--response-ttl",
+    "--sweep",
     "--tokenizer",
     "--tenant-tokens",
 }
@@ -51,6 +60,15 @@ def add_commands(commands: Any) -> None:
         help="how many rows run at once (default: 32)",
     )
     parser.add_argument("--retry", action="store_true", help="run the failed rows again")
+    parser.add_argument(
+        "--sweep",
+        metavar="NAME=A,B,C",
+        action="append",
+        help="run each row at each of these values of an argument; several give all combinations",
+    )
+    parser.add_argument(
+        "--native", action="store_true", help="run in this Python, with no sandbox, and with NumPy"
+    )
     add_run_options(parser)
 
 
@@ -61,12 +79,10 @@ def map_(options: Namespace) -> int:
     name, *words = options.words
     ours = options.parser._option_string_actions.keys() - HELP - ADDED_LATER
     late, flags = _take_options(options.parser, words, options, ours)
-    if asking := (HELP | ADDED_LATER) & {word.partition("=")[0] for word in flags}:
-        with chosen_daemon(options, load_models=False) as client:
-            inferlet = client._ask("GET", "inferlets", client._ref(name))
-        if asking & HELP:
-            read_flags(f"tartlet map {name}", inferlet, ["--help"])
-        _, flags = _take_options(options.parser, flags, options, ADDED_LATER - _flags_of(inferlet))
+    if not options.native:
+        flags = _take_newer_options(name, flags, options, partial(_describe, name, options))
+    if options.native:
+        return _map_natively(name, flags, late, options)
     source, target = _paths(options)
     table = read_table(source)
     args = read_args(options.args)
@@ -77,30 +93,98 @@ def map_(options: Namespace) -> int:
         inferlet = client._ask("GET", "inferlets", client._ref(name))
         _refuse_ambiguous(late, inferlet)
         args |= read_flags(f"tartlet map {name}", inferlet, flags)
-        arguments = Arguments(table, inferlet["parameters"], args)
+        arguments = _arguments(table, inferlet, args, options)
         status = client.status()
         served = list(dict.fromkeys(model["name"] for model in status["models"]))
         model = find_model(options.model and options.model[0], served)
-        with Results(target, {"args": args, "digest": inferlet["digest"], "model": model}) as done:
-            done.resume(table.rows, options.retry)
-            for note in arguments.notes():
-                print(f"note: {note}", file=sys.stderr)
-            from tartlet.mapping.job import Job  # The other commands start faster without it.
+        sender = AsyncClient(client.url, client.api_key).options(
+            model=model, priority=options.priority, timeout=options.timeout
+        )
+        runs = Runs(sender, inferlet["ref"], status)
 
-            sender = AsyncClient(client.url, client.api_key).options(
-                model=model, priority=options.priority, timeout=options.timeout
-            )
-            job = Job(table, arguments, done, Runs(sender, inferlet["ref"], status))
+        async def run(job: "Job") -> None:
+            async with sender:
+                await job.run(options.concurrency)
 
-            async def run() -> None:
-                async with sender:
-                    await job.run(options.concurrency)
+        with _job(target, arguments, inferlet["digest"], model, runs, options.retry) as job:
+            asyncio.run(run(job))
+        return int(job.has_failures)
 
-            try:
-                asyncio.run(run())
-            finally:
-                print(job.summary(), file=sys.stderr)
-            return int(any(done.failed.values()))
+
+def _map_natively(name: str, flags: list[str], late: set[str], options: Namespace) -> int:
+    from tartlet.cli.native import native_settings, source_path  # As slow as a worker to import.
+    from tartlet.mapping.native_runs import NativeRuns, describe
+    from tartlet.native_host.run import run_to_end
+    from tartlet.native_host.source import read_source
+
+    settings = native_settings(options)
+    program = read_source(path := source_path(name), settings)
+    digest = read_program(path).digest
+    with redirect_stdout(sys.stderr):  # Where a guest's prints go in the sandbox too.
+        inferlet = run_to_end(describe(program, settings))
+    flags = _take_newer_options(name, flags, options, lambda _: inferlet)
+    source, target = _paths(options)
+    _refuse_ambiguous(late, inferlet)
+    args = read_args(options.args) | read_flags(f"tartlet map {name}", inferlet, flags)
+    arguments = _arguments(read_table(source), inferlet, args, options)
+
+    async def run() -> int:
+        runs = NativeRuns(program, native_settings(options), options.priority, options.timeout)
+        async with runs.serving() as model:
+            with _job(target, arguments, digest, model, runs, options.retry) as job:
+                await job.run(options.concurrency)
+        return int(job.has_failures)
+
+    with redirect_stdout(sys.stderr):
+        return run_to_end(run())
+
+
+def _arguments(
+    table: Table, inferlet: dict[str, Any], args: dict[str, Any], options: Namespace
+) -> Arguments:
+    parameters = inferlet["parameters"]
+    return Arguments(table, parameters, args, read_sweep(options.sweep or [], parameters))
+
+
+@contextmanager
+def _job(
+    target: Path, arguments: Arguments, digest: str, model: str, runs: Runner, retry: bool
+) -> Iterator["Job"]:
+    from tartlet.mapping.job import Job  # The other commands start faster without it.
+
+    with Results(target, {"args": arguments.fixed, "digest": digest, "model": model}) as done:
+        done.resume(arguments, retry)
+        for note in arguments.notes():
+            print(f"note: {note}", file=sys.stderr)
+        job = Job(arguments, done, runs)
+        try:
+            yield job
+        finally:
+            print(job.summary(), file=sys.stderr)
+
+
+def _describe(name: str, options: Namespace, asking: set[str]) -> dict[str, Any]:
+    """In the sandbox, since the flag that asks for a native run may be the inferlet's own."""
+    with chosen_daemon(options, load_models=False) as client:
+        try:
+            return dict(client._ask("GET", "inferlets", client._ref(name)))
+        except TartletError as error:
+            if "--native" not in asking or error.kind != "failed":
+                raise
+            advice = "To load it outside the sandbox, put --native before the inferlet's name."
+            raise TartletError(error.kind, f"{error.message} {advice}") from None
+
+
+def _take_newer_options(
+    name: str, flags: list[str], options: Namespace, describe: Callable[[set[str]], dict[str, Any]]
+) -> list[str]:
+    """Those that the inferlet doesn't have itself. With --help, this prints its help and exits."""
+    if asking := (HELP | ADDED_LATER) & {word.partition("=")[0] for word in flags}:
+        inferlet = describe(asking)
+        if asking & HELP:
+            read_flags(f"tartlet map {name}", inferlet, ["--help"])
+        _, flags = _take_options(options.parser, flags, options, ADDED_LATER - _flags_of(inferlet))
+    return flags
 
 
 def _take_options(

@@ -1,7 +1,6 @@
 """`tartlet run --native`."""
 
 import argparse
-import asyncio
 import json
 import os
 import threading
@@ -13,12 +12,13 @@ from typing import Any
 from tartlet import files
 from tartlet.cli.native_console import Console, lines
 from tartlet.cli.options import read_settings
+from tartlet.config import Settings
 from tartlet.errors import TartletError, invalid, suggestion
 from tartlet.events import NO_USAGE
 from tartlet.native_host.backends import private_backends
 from tartlet.native_host.daemon_thread import DaemonThread
 from tartlet.native_host.host import Host
-from tartlet.native_host.run import NativeRun, run_to_end
+from tartlet.native_host.run import NativeRun, run_to_end, time_limit, timed_out
 from tartlet.native_host.source import explaining, read_source
 from tartlet.program import is_path
 from tartlet_sdk import _arguments
@@ -30,12 +30,8 @@ def run_natively(
     options: argparse.Namespace, name: str, read_flags: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> int:
     """`read_flags` turns the inferlet's description into its arguments."""
-    if options.server:
-        raise invalid(
-            "a daemon never runs native code. Drop --native, or --server and TARTLET_SERVER."
-        )
-    settings = read_settings(options)
-    program = read_source(Path(name) if is_path(name) else _from_library(name), settings)
+    settings = native_settings(options)
+    program = read_source(source_path(name), settings)
     console = Console(options.json, from_library=not is_path(name))
 
     async def work() -> int:
@@ -63,8 +59,18 @@ def run_natively(
     return run_to_end(work())
 
 
-def _from_library(name: str) -> Path:
+def native_settings(options: argparse.Namespace) -> Settings:
+    if options.server:
+        raise invalid(
+            "a daemon never runs native code. Drop --native, or --server and TARTLET_SERVER."
+        )
+    return read_settings(options)
+
+
+def source_path(name: str) -> Path:
     """Never an upload: whoever can reach a daemon may have written that."""
+    if is_path(name):
+        return Path(name)
     library = {path.stem: path for path in files.LIBRARY.glob("*.py")}
     if name not in library:
         message = f"the library has no inferlet {name!r}.{suggestion(name, library)}"
@@ -77,7 +83,7 @@ async def _time_limit(seconds: float | None, console: Console) -> AsyncIterator[
     if seconds is None:
         yield
         return
-    error = TartletError("timeout", f"the run took longer than its timeout of {seconds:g} seconds.")
+    error = timed_out(seconds)
 
     def give_up() -> None:
         try:
@@ -87,12 +93,7 @@ async def _time_limit(seconds: float | None, console: Console) -> AsyncIterator[
 
     (watchdog := threading.Timer(min(seconds + GRACE_SECONDS, 1e9), give_up)).start()
     try:
-        async with asyncio.timeout(seconds) as limit:
+        async with time_limit(seconds):
             yield
-    except Exception:
-        if not limit.expired():
-            raise
     finally:
         watchdog.cancel()
-    if limit.expired():
-        raise error

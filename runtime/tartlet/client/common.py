@@ -93,7 +93,9 @@ class BaseClient:
         try:
             text = arrays.dumps(value, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
-            raise invalid(f"only JSON values and arrays can be sent to an inferlet. {error}.") from None
+            raise invalid(
+                f"only JSON values and arrays can be sent to an inferlet. {error}."
+            ) from None
         content = text.encode("utf-8", "backslashreplace")  # Only half a surrogate pair is escaped.
         headers = self._headers | {"Content-Type": "application/json"}
         return self._request("POST", *path, content=content, headers=headers)

@@ -11,15 +11,18 @@ from tartlet.errors import TartletError
 from tartlet.events import NO_USAGE
 from tartlet.mapping.arguments import Arguments
 from tartlet.mapping.results import Results
-from tartlet.mapping.runs import Runs, failure
-from tartlet.mapping.tables import Row, Table
+from tartlet.mapping.runs import Runner, failure
+from tartlet.mapping.sweep import Point, identity, in_words
+from tartlet.mapping.tables import Row
 
 SHOWN_FAILURES = 10
 
 
 class Job:
-    def __init__(self, table: Table, arguments: Arguments, results: Results, runs: Runs) -> None:
-        self._table = table
+    def __init__(self, arguments: Arguments, results: Results, runs: Runner) -> None:
+        self._table = arguments.table
+        self._total = len(arguments.table.rows) * len(arguments.points)
+        self._unit = "run" if arguments.points[0] else "row"
         self._arguments = arguments
         self._results = results
         self._runs = runs
@@ -28,14 +31,16 @@ class Job:
         self._failures = 0
         self._usage = Counter(NO_USAGE)
 
+    @property
+    def has_failures(self) -> bool:
+        return any(self._results.failed.values())
+
     async def run(self, concurrency: int) -> None:
-        rows = self._table.rows
-        done = self._results.failed
-        waiting = ((number, row) for number, row in enumerate(rows, 1) if number not in done)
+        waiting = self._waiting()
         with tqdm(
-            total=len(rows),
+            total=self._total,
             initial=self._before,
-            unit="row",
+            unit=self._unit,
             mininterval=0.1 if sys.stderr.isatty() else 30,
             miniters=1,
             smoothing=0,  # Rows that share a batch end in bursts.
@@ -50,9 +55,9 @@ class Job:
 
     def summary(self) -> str:
         done = self._results.failed
-        total = len(self._table.rows)
+        total = self._total
         failed = self._failed_before + self._failures
-        text = f"{self._results.path}: {len(done):,} of {total:,} rows, {failed:,} failed"
+        text = f"{self._results.path}: {len(done):,} of {total:,} {self._unit}s, {failed:,} failed"
         if self._before:
             text += f", {self._before:,} from before"
         computed = self._usage["computed_tokens"]
@@ -62,17 +67,28 @@ class Job:
             return f"{text} The same command goes on from here."
         return f"{text} --retry runs the failed rows again." if failed else text
 
-    async def _work(self, waiting: Iterator[tuple[int, Row]]) -> None:
-        for number, row in waiting:
-            await self._run_row(number, row)
+    def _waiting(self) -> Iterator[tuple[int, Row, Point]]:
+        """A row's runs are neighbours, so that the prefix cache still has its prompt."""
+        points = {identity(point): point for point in self._arguments.points}
+        for number, row in enumerate(self._table.rows, 1):
+            for key, point in points.items():
+                if (number, key) not in self._results.failed:
+                    yield number, row, point
 
-    async def _run_row(self, number: int, row: Row) -> None:
+    async def _work(self, waiting: Iterator[tuple[int, Row, Point]]) -> None:
+        for number, row, point in waiting:
+            await self._run_row(number, row, point)
+
+    async def _run_row(self, number: int, row: Row, point: Point) -> None:
+        name = f"row {number}{in_words(point)}"
+
         def log(text: str) -> None:
             for line in text.splitlines():
-                self._bar.write(f"row {number}: {line}", sys.stderr)
+                self._bar.write(f"{name}: {line}", sys.stderr)
 
+        files = self._arguments.files_of(row, point)
         try:
-            args = self._arguments.of(row)
+            args = self._arguments.of(row, point)
         except TartletError as error:
             outcome = failure(error)
         else:
@@ -81,11 +97,11 @@ class Job:
         message = where + outcome.get("error", {}).get("message", "")
         if outcome.get("error", {}).get("kind") == "bad-arguments":
             outcome["error"]["message"] = message
-        self._results.add(number, row, outcome)
+        self._results.add(number, row, point, files, outcome)
         self._usage.update(outcome["usage"])
         if "error" in outcome:
             self._failures += 1
             self._bar.set_postfix(failed=self._failed_before + self._failures, refresh=False)
             if self._failures <= SHOWN_FAILURES:
-                self._bar.write(f"row {number} failed: {message.splitlines()[0]}", sys.stderr)
+                self._bar.write(f"{name} failed: {message.splitlines()[0]}", sys.stderr)
         self._bar.update()

@@ -1,7 +1,7 @@
 """Runs one row, and tells a row's own failure from the daemon's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from tartlet.client.asynchronous import AsyncClient
 from tartlet.errors import TartletError
@@ -14,6 +14,16 @@ def failure(error: TartletError, usage: dict[str, int] | None = None) -> dict[st
     return {"error": error.to_json(), "usage": usage or NO_USAGE}
 
 
+def success(result: Any, output: list[Any], usage: dict[str, int] | None) -> dict[str, Any]:
+    emitted = {"output": output} if result is None and output else {}
+    return {"result": result, **emitted, "usage": usage}
+
+
+class Runner(Protocol):
+    async def outcome(self, args: dict[str, Any], log: Callable[[str], None]) -> dict[str, Any]:
+        """The row's `usage`, with its `result` or `error`. Raises what is not the row's fault."""
+
+
 class Runs:
     def __init__(self, client: AsyncClient, ref: str, status: dict[str, Any]) -> None:
         """`status` is the daemon's before the first row."""
@@ -22,7 +32,6 @@ class Runs:
         self._workers = _workers(status)
 
     async def outcome(self, args: dict[str, Any], log: Callable[[str], None]) -> dict[str, Any]:
-        """The row's `usage`, with its `result` or `error`. Raises what is not the row's fault."""
         run = None
         output = []
         try:
@@ -41,8 +50,7 @@ class Runs:
                 raise TartletError(error.kind, error.message) from None  # No guest's traceback.
             await self._check_daemon(error)
             return failure(error, run.usage if run else None)
-        emitted = {"output": output} if result is None and output else {}
-        return {"result": result, **emitted, "usage": run.usage}
+        return success(result, output, run.usage)
 
     async def _check_daemon(self, error: TartletError) -> None:
         """An error's kind can't tell: a guest may raise any, and may turn one into another."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from tartlet.config import Settings
+from tartlet.errors import TartletError
 from tartlet.host.run import MAX_TEXT_BYTES, Run
 from tartlet.native_host import bindings
 from tartlet.native_host.host import Host
@@ -116,6 +117,23 @@ class NativeRun(Run):
                 await self._wanted.acquire()
         finally:
             self.host.enter(self.deliver, None)
+
+
+def timed_out(seconds: float) -> TartletError:
+    return TartletError("timeout", f"the run took longer than its timeout of {seconds:g} seconds.")
+
+
+@asynccontextmanager
+async def time_limit(seconds: float | None) -> AsyncIterator[None]:
+    """It ends a guest only at an `await`, whatever that guest then raises."""
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield
+    except Exception:
+        if not limit.expired():
+            raise
+    if seconds is not None and limit.expired():
+        raise timed_out(seconds)
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
