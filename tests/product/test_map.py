@@ -8,11 +8,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import psutil
 import pytest
 
 import reference
+import tartlet
 from stack import ROOT, TARTLET, TESTS, all_ended, cli, wait_until
+from tartlet.mapping.sweep import read_sweep
 
 SAMPLE = TESTS / "data/map-1"
 # A row that is to be held waits for a share, which the test makes when it is ready.
@@ -189,12 +192,13 @@ def test_a_failed_row_that_was_mended_runs_again(mapping, sample, tmp_path):
         ("rows.jsonl", '{"n": 1}\n', "", [], "row 1 has changed"),
         ("square.py", "n * n", "n**2", [], "came from the inferlet"),
         ("out.jsonl", '"model": "', '"model": "other', [], "came from the model other"),
-        ("out.jsonl", '"format": 1', '"format": 2', [], "a newer Tartlet"),
+        ("out.jsonl", '"format": 1', '"format": 3', [], "a newer Tartlet"),
         ("out.jsonl", '"row": 2', '"row": 1', [], "row 1 has a second result"),
         ("out.jsonl", '"row": 1,', "", [], "line 1: this is not a result"),
         ("out.jsonl", "", "", ["--n", 1], 'they are now {"n": 1}'),
         ("out.jsonl", "", "", ["--output", "./rows.jsonl"], "both --input and --output"),
         ("out.jsonl", "", "", ["--output", "square.py"], "this is not a result"),
+        ("out.jsonl", "", "", ["--sweep", "n=1,2"], "n is swept, and also a field of rows.jsonl"),
         ("out.jsonl", "", "", ["--args", '{"m": 1}'], "--args has 'm'"),
         ("square.py", "n: int", "n, timeout=0", ["--timeout", 9], "both Tartlet and the inferlet"),
     ],
@@ -214,6 +218,153 @@ def test_a_flag_that_is_newer_than_the_first_release_stays_the_inferlets(mapping
     assert done.returncode == 2 and "--context-length sets up a daemon" in done.stderr
     assert mapping("own.py", "--kernels", 7).returncode == 0
     assert read(tmp_path / "out.jsonl")[0]["result"] == 21
+
+
+def test_an_inferlets_own_sweep_and_native_stay_its_own(mapping, tmp_path):
+    source = "async def main(n: int, sweep: str, native: bool = False): return [n, sweep, native]"
+    (tmp_path / "own.py").write_text(source)
+    write_rows(tmp_path / "rows.jsonl", [{"n": 3}])
+    assert mapping("own.py", "--sweep", "n=1,2", "--native").returncode == 0
+    assert [line["result"] for line in read(tmp_path / "out.jsonl")] == [[3, "n=1,2", True]]
+
+
+PARAMETERS = {
+    "properties": {
+        "top_p": {"type": "number"},
+        "system": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "stop": {"type": "array", "items": {"type": "string"}},
+        "think": {"type": "boolean"},
+    }
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "values"),
+    [
+        ("top-p=0, 0.5,1e0", "top_p", [0, 0.5, 1]),
+        ('system=a=b,"c, d","",null,"null",[e', "system", ["a=b", "c, d", "", None, "null", "[e"]),
+        ('stop=["a","b"],[],c', "stop", [["a", "b"], [], ["c"]]),
+        ("think=True,false", "think", [True, False]),
+    ],
+)
+def test_swept_values_are_read_as_their_arguments_type(text, name, values):
+    assert read_sweep([text], PARAMETERS) == [{name: value} for value in values]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["top_p"], "must be NAME=A,B,C"),
+        (["top_q=1"], "Did you mean top_p"),
+        (["top_p=1,x"], "'x', not a number"),
+        (["top_p=1,1.0"], "'1.0' twice"),
+        (["system=a,"], "Drop the comma"),
+        (["top_p=1", "top-p=2"], "names top_p twice"),
+    ],
+)
+def test_a_wrong_sweep_is_refused(given, message):
+    with pytest.raises(tartlet.TartletError, match=message):
+        read_sweep(given, PARAMETERS)
+
+
+@pytest.fixture
+def swept(llama, tmp_path):
+    """Format 2, in which row 1 is done at a factor of 2, and row 2 at a factor of 3."""
+    shutil.copytree(TESTS / "data/map-2", tmp_path, dirs_exist_ok=True)
+    output = tmp_path / "out.jsonl"
+    output.write_text(output.read_text().replace("MODEL", str(llama)))
+    return output
+
+
+def products(path):
+    lines = list(map(tartlet.loads, path.read_text().splitlines()))
+    found = {(line["row"], line["sweep"]["factor"]): line["result"].tolist() for line in lines}
+    assert len(found) == len(lines)
+    return found
+
+
+def test_a_sweep_resumes_in_parts_and_natively(mapping, swept, llama, tmp_path):
+    before = swept.read_bytes()
+    done = mapping("scale.py", "--sweep", "factor=2.0,4")
+    assert done.returncode == 0 and "4 of 4 runs, 0 failed, 1 from before" in done.stderr
+    (elsewhere := tmp_path / "elsewhere").mkdir()  # A cell's path starts from the table's folder.
+    words = "../scale.py --input ../rows.jsonl --output ../out.jsonl --sweep factor=2,3 --native"
+    done = cli("map", *words.split(), "--model", llama, "--dtype", "float32", cwd=elsewhere)
+    assert done.returncode == 0 and "4 of 4 runs, 0 failed, 3 from before" in done.stderr
+    assert swept.read_bytes().startswith(before)
+    vectors = {1: np.load(tmp_path / "x.npy"), 2: np.array([5, 6])}
+    assert products(swept) == {
+        (row, factor): (x * factor).tolist() for row, x in vectors.items() for factor in (2, 3, 4)
+    }
+
+
+def test_another_sweep_or_a_changed_array_file_is_refused(mapping, swept, tmp_path):
+    before = swept.read_bytes()
+    for words, message in [
+        ([], "a sweep over factor, and it is now over nothing"),
+        (["--sweep", "factor=1", "--factor", 2], "factor is swept, and also given for all rows"),
+    ]:
+        done = mapping("scale.py", *words)
+        assert done.returncode == 2 and message in done.stderr
+    np.save(tmp_path / "x.npy", [9, 9])
+    done = mapping("scale.py", "--sweep", "factor=2")
+    assert done.returncode == 2 and "the .npy file that gave row 1 its x has changed" in done.stderr
+    assert swept.read_bytes() == before
+
+
+def test_files_come_from_cells_flags_and_sweeps_and_a_missing_one_fails_alone(mapping, tmp_path):
+    (tmp_path / "add.py").write_text(
+        "from tartlet_sdk import Array\n"
+        "async def main(a: Array, b: Array, c: Array, d: int): return a[0] + b[0] + c[0] + d"
+    )
+    (tmp_path / "rows.csv").write_text("a\n@1.npy\n@2.npy\n")
+    for number in (1, 10, 100, 200):
+        np.save(tmp_path / f"{number}.npy", [number])
+    words = "add.py", "--b", "@10.npy", "--sweep", "c=@100.npy,@200.npy", "--sweep", "d=0,1000"
+    done = mapping(*words, source="rows.csv")
+    assert done.returncode == 1 and "rows.csv, line 3: cannot read 2.npy" in done.stderr
+    np.save(tmp_path / "2.npy", [2])
+    assert mapping(*words, source="rows.csv").returncode == 0
+    lines = read(tmp_path / "out.jsonl")
+    sums = [a + 10 + c + d for a in (1, 2) for c in (100, 200) for d in (0, 1000)]
+    assert sorted(line["result"] for line in lines) == sorted(sums)
+    assert all(line["args"] == {"b": "@10.npy"} for line in lines)
+
+
+def test_native_rows_have_numpy_and_the_model_and_meet_no_other_row(llama, tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "import asyncio, sys, numpy\nfrom tartlet_sdk import *\nseen = []\n"
+        "async def main(do: str):\n"
+        "    seen.append(do)\n"
+        "    if do == 'raise': 1 / 0\n"
+        "    if do == 'exit': sys.exit(3)\n"
+        "    if do == 'sleep': await asyncio.sleep(60)\n"
+        "    if do == 'emit': print('said'); return emit(await receive())\n"
+        "    reply = await Context().append(do).generate(3, ignore_eos=True)\n"
+        "    return [seen, numpy.array(reply.tokens)]\n"
+    )
+    texts = ["raise", "exit", "sleep", "emit", "the dog", "what is"]
+    write_rows(tmp_path / "rows.jsonl", [{"do": text} for text in texts])
+    words = "--native odd.py --input rows.jsonl --output out.jsonl --timeout 3 --dtype float32"
+    done = cli("map", *words.split(), "--model", llama, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "") and "said" in done.stderr
+    *bad, emitted, first, second = by_row(tmp_path / "out.jsonl")
+    assert [line["error"]["kind"] for line in bad] == ["failed", "failed", "timeout"]
+    assert "odd.py, line 6: ZeroDivisionError" in bad[0]["error"]["message"]
+    assert emitted["output"] == [None]
+    for line, text in zip((first, second), texts[4:], strict=True):
+        tokens = reference.greedy(llama, reference.tokenizer(llama).encode(text), 3)
+        assert (line["result"], line["usage"]["generated_tokens"]) == ([[text], tokens], 3)
+
+
+def test_a_lost_backend_is_not_the_failure_of_native_rows(llama, tmp_path):
+    with half_done(tmp_path, "--model", llama, "--dtype", "float32", "--native") as process:
+        children = psutil.Process(process.pid).children(recursive=True)
+        next(child for child in children if "tartlet_backend" in child.cmdline()).kill()
+        assert process.wait(60) == 1
+        said = process.stderr.read()
+    assert "The same command goes on" in said and "Traceback" not in said
+    assert [line["result"] for line in by_row(tmp_path / "out.jsonl")] == [1, 4, 9, 16, 25, 36]
 
 
 def test_a_full_disk_leaves_whole_lines(mapping, sample):

@@ -1,6 +1,7 @@
 """What the two clients share: everything but the waiting."""
 
 import copy
+import json
 import os
 import random
 import re
@@ -130,8 +131,10 @@ class BaseClient:
 
     def _body(self, response: httpx.Response) -> Any:
         """The JSON of a response that has been read, unless the request was refused."""
+        # An inferlet's description is JSON throughout, even where a default is an array.
+        loads = arrays.loads if "/v1/runs" in response.request.url.path else json.loads
         try:
-            body = arrays.loads(response.content) if response.status_code != 204 else {}
+            body = loads(response.content) if response.status_code != 204 else {}
             error = None if response.is_success else as_error(body["error"])
         except (ValueError, KeyError, TypeError):
             message = f"{self.url} is not a working Tartlet daemon (HTTP {response.status_code})."
