@@ -42,6 +42,7 @@ bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/agents.py
+	$(BIN)/python benchmarks/training.py
 
 lm-eval: .venv/installed-dev
 	$(BIN)/pip install -c constraints.txt -e '.[dev,lm-eval]'

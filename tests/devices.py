@@ -40,6 +40,7 @@ def start(
     readouts=16,
     adapters=None,
     array_bytes=1 << 20,
+    upload_rank=0,
     **settings,
 ):
     if kernels in ("triton", "cuda-graphs"):
@@ -56,7 +57,7 @@ def start(
     decoder = checkpoint.decoder(operations)
     store = TensorStore(decoder, pages)
     loaded = {name: decoder.load_adapter(each) for name, each in (adapters or {}).items()}
-    variants = VariantStore(decoder, loaded)
+    variants = VariantStore(decoder, loaded, upload_rank)
     executor = ModelExecutor(decoder, store.cache, config.vocab_rows, variants)
     for group in store.cache.groups:
         group[:, 1:] = torch.nan  # As a page's last owner may have left it.
@@ -68,5 +69,5 @@ def start(
         Pool(store, pages, swap, 100), Budget(step_tokens, readouts), config.window
     )
     sizes = ModelSizes(config.vocab_rows, config.hidden, config.layers)
-    for_hooks = {"sizes": sizes, "array_bytes": array_bytes}
-    return Driver(CheckedEngine(scheduler, executor, None, None, overlap, **for_hooks))
+    more = {"sizes": sizes, "array_bytes": array_bytes, "uploads": variants.uploads}
+    return Driver(CheckedEngine(scheduler, executor, None, None, overlap, **more))

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 import tartlet
 import tartlet.testing
+import tartlet.trl
 import tartlet_sdk
 from tartlet import files
 from tartlet.cli import make_parser
@@ -93,7 +94,7 @@ def _stored_on_self(code):
 def of_python():
     made = {"Client", "AsyncClient", "ScriptedModel"}
     made |= {"Context", "Sequence", "Pass", "Sampler", "Inferlet", "Array"}
-    for module in (tartlet, tartlet.testing, tartlet_sdk):
+    for module in (tartlet, tartlet.testing, tartlet.trl, tartlet_sdk):
         for name in module.__all__:
             path, value = f"python {module.__name__}.{name}", getattr(module, name)
             if inspect.isroutine(value):

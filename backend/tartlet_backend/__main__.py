@@ -28,7 +28,7 @@ def main() -> None:
             from tartlet_backend.snapshots.spool import Spool
 
         spool = Spool(Path(where.folder), shares_disk=where.address.startswith("unix:"))
-        engine, info, _ = load(Checkpoint.of(model, options), options, spool)
+        engine, info, _, updates = load(Checkpoint.of(model, options), options, spool)
         del model  # A GGUF file's vocabulary takes tens of megabytes.
     except DeviceLost:
         return parent.report(needs_torch_kernels=True)
@@ -37,7 +37,7 @@ def main() -> None:
     except (ModelError, OSError) as error:
         return parent.report(error=f"cannot load the model {options.model}: {error}")
     try:
-        _server, port = listen(Service(engine, info, spool), where)
+        _server, port = listen(Service(engine, info, spool, updates), where)
     except RuntimeError:
         return parent.report(error=f"cannot listen on {where.address}. Check --host and --port.")
     engine.grammars.post = engine.inbox.put

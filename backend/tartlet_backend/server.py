@@ -18,24 +18,24 @@ from tartlet_backend.protocol import Listening, TartletError, backend_pb2_grpc
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.endpoint import GRPC_OPTIONS, SECRET_KEY
 from tartlet_backend.snapshots.spool import Spool
+from tartlet_backend.updates.service import Updates
 
+MAX_MESSAGE = 1000
 MAX_CALLS = 512  # A worker's stream keeps a thread for as long as it lasts.
 
 
 class Service(backend_pb2_grpc.BackendServicer):
-    def __init__(self, engine: Engine, info: pb.ModelInfo, spool: Spool) -> None:
+    def __init__(self, engine: Engine, info: pb.ModelInfo, spool: Spool, updates: Updates) -> None:
         self.engine = engine
         self.info = info
         self.spool = spool
+        self.updates = updates
 
     def Describe(self, request: pb.Empty, context: grpc.ServicerContext) -> pb.ModelInfo:
         return self.info
 
     def GetStatus(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.Status:
-        answer: SimpleQueue[pb.Status] = SimpleQueue()
-        wanted = request.check, request.tenants
-        self.engine.inbox.put(lambda: answer.put(self.engine.status(*wanted)))
-        return answer.get()
+        return self.engine.ask(partial(self.engine.status, request.check, request.tenants))
 
     def Connect(
         self, frames: Iterator[pb.Commands], context: grpc.ServicerContext
@@ -67,13 +67,34 @@ class Service(backend_pb2_grpc.BackendServicer):
         with _explaining(context):
             yield from (pb.Chunk(data=data) for data in self.spool.take(first.path))
 
+    def HasAdapter(self, request: pb.Chunk, context: grpc.ServicerContext) -> pb.Found:
+        return pb.Found(found=self.engine.adapters.touch(request.path))
+
+    def PutAdapter(self, chunks: Iterator[pb.Chunk], context: grpc.ServicerContext) -> pb.Empty:
+        ref = next(chunks, pb.Chunk()).path
+        with _explaining(context):
+            self.updates.put_adapter(ref, (chunk.data for chunk in chunks), self.spool.folder)
+        return pb.Empty()
+
+    def PutWeights(
+        self, chunks: Iterator[pb.Chunk], context: grpc.ServicerContext
+    ) -> Iterator[pb.Empty]:
+        data = itertools.takewhile(bool, (chunk.data for chunk in chunks))
+        with _explaining(context), self.updates.checked_weights(data, self.spool.folder) as apply:
+            yield pb.Empty()
+            apply(next(chunks, pb.Chunk()).weights_version)
+
 
 @contextmanager
 def _explaining(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except (TartletError, OSError) as error:
-        context.abort(grpc.StatusCode.ABORTED, getattr(error, "message", str(error)))
+        is_refusal = getattr(error, "kind", "") == "invalid-argument"
+        code = grpc.StatusCode.INVALID_ARGUMENT if is_refusal else grpc.StatusCode.ABORTED
+        # It may quote a file, and gRPC's limit for it is a few kilobytes.
+        message = getattr(error, "message", str(error)).encode("utf-8", "backslashreplace")
+        context.abort(code, message[:MAX_MESSAGE].decode("utf-8", "ignore"))
 
 
 class _NeedsSecret(grpc.ServerInterceptor):

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import NoneType
 from typing import Any, Self
 
-from tartlet_sdk import _check, _note
+from tartlet_sdk import _check, _generated, _note
 from tartlet_sdk._chat import Chat, Message, check_embeddings_survive
 from tartlet_sdk._errors import InvalidArgument
 from tartlet_sdk._fixed import Fixed
@@ -18,7 +18,7 @@ from tartlet_sdk._pass import Pass, Result
 from tartlet_sdk._removed import Removed
 from tartlet_sdk._reply import Reply, Step
 from tartlet_sdk._sampler import Sampler
-from tartlet_sdk._sequence import NoHooks, Page, Sequence, steering_key
+from tartlet_sdk._sequence import Adapter, NoHooks, Page, Sequence, steering_key
 from tartlet_sdk._stream import Stop, Stream
 
 _NO_TURN = nullcontext()
@@ -28,7 +28,7 @@ class Context:
     """`template` holds variables for the chat template, such as `enable_thinking` and `tools`."""
 
     template = Fixed(Mapping)
-    adapter = Fixed(str, NoneType)
+    adapter = Adapter()
     steering = Fixed(Mapping, list, tuple, NoneType, key=steering_key)
     hooks = NoHooks()
 
@@ -45,8 +45,8 @@ class Context:
     ) -> None:
         """`priority` is by default the run's. Without `prefix_cache`, it leaves that alone.
 
-        `adapter` names a served LoRA adapter. `steering` has, by layer, a vector to add to the
-        residual stream at that layer's output. `hooks` run in their order.
+        `adapter` is a LoRA adapter's NAME or NAME@DIGEST. `steering` has, by layer, a vector to add
+        to the residual stream at that layer's output. `hooks` run in their order.
         """
         _check.instance(template or {}, Mapping, "template")
         variables = copy.deepcopy(dict(template)) if template else {}
@@ -337,6 +337,24 @@ class Context:
             )
         return Result(found, work)
 
+    def rollout(self, **extra: Any) -> dict[str, Any]:
+        """For a trainer: `prompt_ids`, `completion_ids`, `logprobs`, `env_mask`, and the extras.
+
+        The prompt ends before the first generated token. Other tokens after that have a
+        log-probability and a mask of 0.
+        """
+        sequence = self._sequence
+        sequence._check_open()
+        if not sequence._handle.is_plain():
+            raise InvalidArgument(
+                "a trainer can't repeat this context from its tokens: it has had `hide`, "
+                "`compact`, `join`, a mask, positions or embeddings. Take the rollout earlier."
+            )
+        rollout = _generated.rollout(sequence._generated, sequence._tokens)
+        if taken := extra.keys() & rollout.keys():
+            raise InvalidArgument(f"a rollout has its own {min(taken)}. Choose another name.")
+        return rollout | extra
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         """The tokens that `append` would add: with the BOS token if this is the first text."""
         return self._encode(_check.text(text, "text"), special)
@@ -377,6 +395,7 @@ class Context:
                 targets=[[token] for token in ids],
             )
             hooked = work._hooked_target_logprobs() if ids else []
+            version = work._handle.weights_version()
         steps = []
         texts = self.model.tokenizer._pieces(before, ids) if ids else []
         for number, (token, text, readout) in enumerate(zip(ids, texts, readouts, strict=True)):
@@ -384,12 +403,16 @@ class Context:
             logprob = readout.target_logprobs[0]
             sampled = hooked[number] if hooked else logprob
             details = readout.top or [], readout.entropy, readout.records
-            steps.append(Step(token, text, logprob, sampled, *details))
+            steps.append(Step(token, text, logprob, sampled, *details, weights_version=version))
         return steps
 
     @property
     def _made_with(self) -> dict[str, Any]:
         return self._sequence._made_with | {"template": self._template}
+
+    @property
+    def _exact_adapter(self) -> str | None:
+        return self._sequence._exact_adapter
 
     @property
     def _tools(self) -> Any:

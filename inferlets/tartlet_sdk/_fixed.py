@@ -32,7 +32,7 @@ class Fixed:
     def __set__(self, instance: Any, value: Any) -> None:
         is_made = hasattr(instance, "_made_with")  # A subclass may set it before `__init__`.
         is_option = is_made and self._is_option(value)
-        if is_option and not self._is_in_effect(value, instance._made_with):
+        if is_option and not self._is_in_effect(value, instance):
             raise InvalidArgument(
                 f"assigning `{self._name}` would change nothing: it is chosen once, as in "
                 f"{self._owner}({self._name}=...). Make a new {self._owner}, or give an attribute "
@@ -41,10 +41,11 @@ class Fixed:
         vars(instance)[self._name] = value
 
     def __delete__(self, instance: Any) -> None:
-        self.__get__(instance, type(instance))
+        Fixed.__get__(self, instance, type(instance))
         del vars(instance)[self._name]
 
-    def _is_in_effect(self, value: Any, made_with: dict[str, Any]) -> bool:
+    def _is_in_effect(self, value: Any, instance: Any) -> bool:
+        made_with = instance._made_with
         try:
             return self._name in made_with and bool(self._key(value) == made_with[self._name])
         except InvalidArgument:

@@ -55,8 +55,13 @@ class Model(_wit.Immutable):
 
     @property
     def adapters(self) -> list[str]:
-        """The served LoRA adapters that fit this model."""
+        """The LoRA adapters that fit this model: the operator's, and the tenant's uploads."""
         return list(self._handle.adapters())
+
+    @property
+    def weights_version(self) -> int:
+        """0 for its weights as they were loaded. Each update raises it."""
+        return int(self._handle.weights_version())
 
     @property
     def stop_tokens(self) -> list[int]:

@@ -17,6 +17,7 @@ class Step:
     top: list[tuple[int, float]] = field(default_factory=list)
     entropy: float | None = None
     records: dict[str, Any] = field(default_factory=dict)  # Of hooks, at the token before it.
+    weights_version: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,26 @@ class Reply:
     stopped_by: str | int | None
     cached_tokens: int
     _columns: list[list[Any]] = field(repr=False)
+    _versions: InitVar[list[int]]
     _splitter: InitVar[Callable[[str], dict[str, Any]]]
 
-    def __post_init__(self, _splitter: Callable[[str], dict[str, Any]]) -> None:
+    def __post_init__(
+        self, _versions: list[int], _splitter: Callable[[str], dict[str, Any]]
+    ) -> None:
+        self._weights_versions = _versions
         self._split = _splitter
 
     @cached_property
     def steps(self) -> list[Step]:
-        return list(map(Step, *self._columns))
+        steps = list(map(Step, *self._columns))
+        for step, version in zip(steps, self._weights_versions, strict=False):
+            step.weights_version = version
+        return steps
+
+    @property
+    def weights_version(self) -> int:
+        """That of its last token."""
+        return self._weights_versions[-1]
 
     @property
     def reasoning(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Closed, InvalidArgument
 from tartlet_sdk._fixed import Fixed
+from tartlet_sdk._generated import Generated, generated_before, rewritten_from
 from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._graphs import graphs_of
 from tartlet_sdk._hook import Hook
@@ -41,6 +42,21 @@ def _vectors(steering: Any) -> dict[int, list[float]]:
 def steering_key(steering: Any) -> dict[int, int]:
     """Enough to know a steering again, without keeping its vectors."""
     return {layer: hash(tuple(vector)) for layer, vector in _vectors(steering).items()}
+
+
+class Adapter(Fixed):
+    """Reads as the exact version, unless the user has assigned a value."""
+
+    def __init__(self) -> None:
+        super().__init__(str, NoneType)
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None or self._name in vars(instance) or not hasattr(instance, "_made_with"):
+            return super().__get__(instance, owner)
+        return instance._exact_adapter
+
+    def _is_in_effect(self, value: Any, instance: Any) -> bool:
+        return value == instance._exact_adapter or super()._is_in_effect(value, instance)
 
 
 class NoHooks(Fixed):
@@ -78,10 +94,12 @@ class Page(_wit.Immutable):
 class Sequence:
     """Tokens and their KV, with no notion of text or turns. A `Pass` computes them."""
 
-    adapter = Fixed(str, NoneType)
+    adapter = Adapter()
     steering = Fixed(Mapping, list, tuple, NoneType, key=steering_key)
     hooks = NoHooks()
     _hooked = False  # It may have hooks. Without, no call asks the host for their records.
+    _exact_adapter: str | None = None
+    _generated: Generated | None = None
 
     def __init__(
         self,
@@ -101,6 +119,7 @@ class Sequence:
             self._handle.set_prefix_cache(False)
         if adapter is not None:
             _wit.call(self._handle.set_adapter, _check.text(adapter, "adapter"))
+            self._exact_adapter = self._handle.adapter()
         for layer, vector in (vectors := _vectors(steering)).items():
             _wit.call(self._handle.set_steering, layer, vector)
         if hooks is not None:
@@ -154,6 +173,7 @@ class Sequence:
         sequence = cls.__new__(cls)
         sequence._adopt(model, handle, handle.tokens(), packed=False)
         sequence._hooked = handle.has_hooks()
+        sequence._exact_adapter = handle.adapter()
         sequence._made_with = {}  # Only the host knows.
         return sequence
 
@@ -198,6 +218,8 @@ class Sequence:
         branch._adopt(self.model, _wit.call(self._handle.fork), self._tokens.copy(), self._packed)
         branch._made_with = self._made_with
         branch._hooked = self._hooked
+        branch._exact_adapter = self._exact_adapter
+        branch._generated = generated_before(self._generated, len(self._tokens))
         if self._held > len(self._tokens):
             branch._handle.truncate(len(self._tokens))
         return branch
@@ -272,6 +294,7 @@ class Sequence:
         self._check_open()
         _wit.drop(self._handle)
         self._adopt(self.model, handle, [self._tokens[index] for index in indices], renumber)
+        self._generated = None
         return self
 
     async def save(self, name: str) -> None:
@@ -339,7 +362,9 @@ class Sequence:
         if before:
             _wit.call(self._handle.truncate_keeping_hooks, length)
             self._held = length
+        generated = self._generated
         self._cut(length)
+        self._generated = rewritten_from(generated, length)
 
         def undo() -> None:
             if before:  # The old tokens may have had other hooks.
@@ -347,6 +372,7 @@ class Sequence:
                 self._adopt(self.model, before._handle, before._tokens, before._packed)
             else:
                 self.truncate(length).append(old)
+            self._generated = generated
 
         return undo
 
@@ -356,3 +382,4 @@ class Sequence:
                 _wit.call(self._handle.truncate, length)
         self._held = min(self._held, length)
         del self._tokens[length:]
+        self._generated = generated_before(self._generated, length)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tartlet_sdk import _check, _loop, _wit
 from tartlet_sdk._errors import Busy, Cancelled
+from tartlet_sdk._generated import OPEN, Generated
 from tartlet_sdk._grammar import Grammar
 from tartlet_sdk._graphs import records_of
 from tartlet_sdk._reply import Reply, Step
@@ -59,6 +60,8 @@ class Stream:
         # A list for each field of Step. Most replies never need the objects.
         fields = 7 if sequence._hooked else 6 if entropy else 5 if top else 4
         self._columns: list[list[Any]] = [[] for _ in range(fields)]
+        self._versions: list[int] = []  # Of the weights, for each step.
+        sequence._generated = Generated(sequence._generated, len(sequence), OPEN, self._columns[3])
         self._yielded = self._cached_tokens = 0
         self._ending: tuple[str, str | int | None] | None = None
         self._awaited = self._interrupted = False
@@ -81,6 +84,7 @@ class Stream:
             stopped_by,
             self._cached_tokens,
             columns,
+            self._versions[: self._yielded] or [self._sequence.model.weights_version],
             partial(self._sequence.model._split_reply, self._before, self._tools),
         )
 
@@ -99,6 +103,7 @@ class Stream:
         if self._handle is None:
             raise StopAsyncIteration
         step = Step(*[column[self._yielded] for column in self._columns])
+        step.weights_version = self._versions[self._yielded]
         self._yielded += 1
         self._sequence._tokens.append(step.token)
         if self._ending and self._yielded == len(self._columns[0]):
@@ -131,14 +136,16 @@ class Stream:
             await _loop.ready(self._ticket)
             if (handle := self._handle) is None:
                 return
-            steps = _wit.call(handle.read)
+            versioned = _wit.call(handle.read_versioned)
         except BaseException:
             self._end()
             raise
         finally:
             self._awaited = False
+        steps = versioned.steps
         samples = steps.samples
         count = len(steps.texts)
+        self._versions += versioned.weights_versions or [0] * count
         new = [samples.tokens, steps.texts, samples.logprobs, samples.sampled_logprobs]
         if len(self._columns) > 4:
             new.append(

@@ -1,4 +1,4 @@
-"""Tartlet's Python interface. The names below and `tartlet.testing` are public; the rest isn't."""
+"""Tartlet's Python interface. Only the names below, `testing` and `trl` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -7,11 +7,12 @@ from tartlet.config import Settings, check_tenant
 from tartlet.errors import TartletError, invalid
 from tartlet_backend.protocol.snapshot import SUFFIX
 
+KV_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"  # Of a snapshot, a share or an adapter.
 API_KEY = re.compile(r"tartlet_([0-9a-f]{8})_[0-9a-f]+")  # The group is the key's id.
 
 
 def check_kv_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name):
+    if not re.fullmatch(KV_NAME, name):
         raise invalid(
             f"{name[:140]!r} can't be a name. Use up to 128 letters, digits, '_', '-' and '.', "
             "starting with a letter or digit."

@@ -53,7 +53,7 @@ def one_layer(tmp_path_factory):
 
 def start(path, device="cuda", **options):
     options = BackendOptions("m", device, "float32", kv_tokens=128, **options)
-    engine, info, _ = load(Checkpoint.of(ModelFolder(path), options), options, spool=None)
+    engine, info, *_ = load(Checkpoint.of(ModelFolder(path), options), options, spool=None)
     return Driver(engine), info
 
 

@@ -9,6 +9,7 @@ import sys
 from types import SimpleNamespace
 
 import httpx
+import peft
 import psutil
 import pytest
 import yaml
@@ -16,6 +17,7 @@ from fastapi import Request
 from prometheus_client.parser import text_string_to_metric_families
 
 import tartlet
+import tiny
 from openai_api import test_openai_completions, test_openai_refusals
 from openai_api.conftest import connect  # noqa: F401
 from product import test_http
@@ -27,6 +29,7 @@ from tartlet.cluster.owner import Peer
 from tartlet.cluster.replica import Replica
 from tartlet.daemon.auth.keyring import Caller, Keyring
 from tartlet_sdk import Context, emit, publish, receive, store, subscribe
+from training import TOKENS, expected, scores, trained
 
 # Replicas are daemons, so a few of their tests suffice for what passes through the front.
 http = test_http.http
@@ -181,6 +184,17 @@ def test_topics_the_store_and_snapshots_are_the_same_at_every_replica(each, clie
     httpx.delete(url, trust_env=False).raise_for_status()
     httpx.put(url, content=file, trust_env=False).raise_for_status()
     assert here(converse, load=True) == usual
+
+
+def test_adapters_and_new_weights_reach_every_replica(each, client, thinker, tmp_path):
+    model = str(thinker)
+    ref = client.upload_adapter("shared", tiny.make_adapter(thinker, tmp_path / "a"), model=model)
+    new = trained(thinker)
+    assert client.update_weights(new.state_dict(), model) == 1
+    adapted = peft.PeftModel.from_pretrained(new, tmp_path / "a")
+    for guest in each:
+        found = guest.on(model)(scores, tokens=TOKENS, adapter="shared")
+        assert found == [expected(adapted), ref, [1]]
 
 
 def test_the_owner_of_the_data_comes_back_with_all_of_it(each, client, cluster, tmp_path):

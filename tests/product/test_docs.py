@@ -35,6 +35,8 @@ ELSEWHERE = {
     r"cd |npm |tartlet build|tartlet run \. ": "test_the_template_answers_as_pythons_does",
     "tartlet run .* speculative": "test_speculative_greedy_output_is_the_targets",
     "python examples/accuracy.py": "test_the_example_plots_three_techniques",
+    "python examples/train_grpo.py": "test_the_example_trains_with_the_trainers_log_probabilities",
+    "tartlet adapters upload": "test_the_command_line_uploads_lists_and_removes",
     "tartlet check": "test_it_passes_with_random_weights_and_no_network",
     "python tests/on_gpu.py": (
         "test_a_stage_of_the_gpu_run_reports_its_outcome_and_ends_at_the_deadline"

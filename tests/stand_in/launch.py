@@ -149,7 +149,7 @@ def serve(architecture, model, dtype, eager=False, quantized=False):
         patch.dict(agreement.TOLERANCE, lenient),
         patch.object(Decoder, "load_adapter", adapter_of_all_projections),
     ):
-        engine, info, _ = load(checkpoint, options, spool=None)
+        engine, info, *_ = load(checkpoint, options, spool=None)
         at_start, driver = len(gpu.loaded), Driver(engine)
         gpu.launched.clear()
         cuda.waits.clear()

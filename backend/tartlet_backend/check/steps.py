@@ -39,7 +39,7 @@ class Transcript(NamedTuple):
 
 class Scenarios:
     def __init__(self, loaded: Loaded) -> None:
-        self._engine, self._info, self._executor = loaded
+        self._engine, self._info, self._executor, _ = loaded
         self._driver = Driver(self._engine)
         self._random = random.Random(0)
 

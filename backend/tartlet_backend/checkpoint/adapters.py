@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -12,10 +13,12 @@ from safetensors.torch import load
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelError, read_json
-from tartlet_backend.checkpoint.peft_config import check_plain_lora, scale_of
+from tartlet_backend.checkpoint.peft_config import Module, check_plain_lora, scales_of
 from tartlet_backend.checkpoint.weights import usual_name
 
 _NAME = re.compile(r"base_model\.model\.(.*?\.(\d+)\..+)\.lora_[AB]\.weight")
+LONGEST_NAME = 512
+Projections = dict[str, tuple[int, int]]  # The outputs and the inputs of each, by its name.
 
 
 class Misfit(Exception):
@@ -23,10 +26,16 @@ class Misfit(Exception):
 
 
 class Delta(NamedTuple):
-    """Adds x @ down.T @ up to a projection's output. Both have a row for each rank."""
+    """Adds scale * x @ down.T @ up to a projection's output. Both have a row for each rank."""
 
     down: Tensor
     up: Tensor
+    scale: float = 1.0
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Delta":
+        """With a scale of 1."""
+        up = (self.up.float() * self.scale).contiguous()
+        return Delta(self.down.to(device, dtype), up.to(device, dtype))
 
 
 class Adapter(NamedTuple):
@@ -39,9 +48,8 @@ class Adapter(NamedTuple):
 
 
 def load_adapter(
-    path: Path, projections: dict[str, tuple[int, int]], device: torch.device, dtype: torch.dtype
+    path: Path, projections: Projections, device: torch.device, dtype: torch.dtype
 ) -> Adapter:
-    """`projections` has the outputs and the inputs of each of the model's, by name."""
     settings = read_json(path / "adapter_config.json")
     check_plain_lora(settings)
     try:
@@ -49,14 +57,26 @@ def load_adapter(
         tensors = load(data)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"its adapter_model.safetensors can't be read: {error}") from None
+    deltas = read_adapter(settings, tensors, projections, scales_of)
+    scales = [delta.scale for delta in deltas.values()]
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(scales).encode() + data)
+    return Adapter({name: delta.to(device, dtype) for name, delta in deltas.items()}, digest)
 
-    deltas = {}
-    scales = []
+
+def read_adapter(
+    settings: dict[str, Any],
+    tensors: dict[str, Tensor],
+    projections: Projections,
+    find_scales: Callable[[dict[str, Any], list[Module]], list[float]],
+) -> dict[str, Delta]:
+    check_plain_lora(settings)
+    halves = {}
+    modules = []
     of_text = [name for name in tensors if usual_name(name.removeprefix("base_model.model."))]
     if tensors and not of_text:
         raise Misfit("it adapts only the parts for images, which Tartlet doesn't load")
     for name in sorted(of_text):
-        match = _NAME.fullmatch(name)
+        match = _NAME.fullmatch(name) if len(name) <= LONGEST_NAME else None
         if not match:
             raise ModelError(f"it has {name}; only the layers' projections can be adapted.")
         down, up = (tensors.get(f"base_model.model.{match[1]}.lora_{x}.weight") for x in "AB")
@@ -68,11 +88,9 @@ def load_adapter(
         if projections.get(projection) != (len(up), down.shape[1]):
             raise Misfit(f"its {match[1]} is {len(up)} by {down.shape[1]}, which this model lacks")
         if ".lora_A." in name:
-            try:
-                scale = scale_of(settings, match[1], int(match[2]), rank=len(down))
-            except (TypeError, AttributeError, ZeroDivisionError, re.error) as error:
-                raise ModelError(f"its adapter_config.json can't be used: {error}.") from None
-            scales.append(scale)
-            pair = down, (up.float() * scale).T.contiguous()
-            deltas[projection] = Delta(*(x.to(device, dtype) for x in pair))
-    return Adapter(deltas, xxhash.xxh3_128_hexdigest(json.dumps(scales).encode() + data))
+            if projection in halves:
+                raise ModelError(f"it has {projection} twice, under two names.")
+            halves[projection] = down, up.T
+            modules.append(Module(match[1], int(match[2]), len(down)))
+    scaled = zip(halves.items(), find_scales(settings, modules), strict=True)
+    return {projection: Delta(*pair, scale) for (projection, pair), scale in scaled}

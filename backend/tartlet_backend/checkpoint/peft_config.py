@@ -4,8 +4,12 @@ A setting that changes what PEFT computes with a saved adapter is followed or re
 only matter in training are ignored, and so are those that PEFT itself doesn't know.
 """
 
+import json
 import re
-from typing import Any
+import subprocess
+import sys
+from functools import cache
+from typing import Any, NamedTuple
 
 from tartlet_backend.checkpoint.config import ModelError
 
@@ -63,6 +67,14 @@ HARMLESS = (
 )
 # After any other initialization, PEFT changes the model's own weights as it loads the adapter.
 PLAIN_INITIALIZATIONS = ("gaussian", "eva", "orthogonal", "mica", "nora", "lora_ga")
+MATCHING_SECONDS = 10
+SHORT_SETTINGS = 8192  # Characters.
+
+
+class Module(NamedTuple):
+    name: str  # Such as model.layers.0.mlp.up_proj.
+    layer: int
+    rank: int
 
 
 def check_plain_lora(settings: dict[str, Any]) -> None:
@@ -83,8 +95,41 @@ def check_plain_lora(settings: dict[str, Any]) -> None:
         )
 
 
-def scale_of(settings: dict[str, Any], module: str, layer: int, rank: int) -> float:
-    """The factor of the update to a module, such as model.layers.0.mlp.up_proj."""
+def scales_of(settings: dict[str, Any], modules: list[Module]) -> list[float]:
+    """The factor of the update to each."""
+    try:
+        return [_scale_of(settings, *module) for module in modules]
+    except (TypeError, AttributeError, ArithmeticError, RecursionError, re.error) as error:
+        raise ModelError(f"its adapter_config.json can't be used: {error}.") from None
+
+
+def scales_in_time(settings: dict[str, Any], modules: list[Module]) -> list[float]:
+    """For a tenant's settings. A slow regular expression would stop every thread of a process."""
+    lists = ("target_modules", "target_parameters", "exclude_modules")
+    patterns = ("rank_pattern", "alpha_pattern", "layers_pattern")
+    has_patterns = any(map(settings.get, patterns))
+    has_patterns |= any(isinstance(settings.get(name), str) for name in lists)
+    if not has_patterns and len(json.dumps(settings)) <= SHORT_SETTINGS:
+        return scales_of(settings, modules)
+    try:
+        ended = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=json.dumps([settings, modules]).encode(),
+            capture_output=True,
+            check=True,
+            timeout=MATCHING_SECONDS,
+        )
+    except subprocess.SubprocessError:
+        raise ModelError(
+            f"the patterns in its adapter_config.json take over {MATCHING_SECONDS} seconds to "
+            "match, or too much memory. List the modules' names in their place."
+        ) from None
+    if isinstance(answer := json.loads(ended.stdout), str):
+        raise ModelError(answer)
+    return list(answer)
+
+
+def _scale_of(settings: dict[str, Any], module: str, layer: int, rank: int) -> float:
     name = module
     if _is_listed(f"{module}.weight", settings.get("target_parameters") or []):
         name = f"{module}.weight"
@@ -105,7 +150,7 @@ def scale_of(settings: dict[str, Any], module: str, layer: int, rank: int) -> fl
 
 def _newer_variants(settings: dict[str, Any]) -> list[str]:
     """A later PEFT turns a new method on as it does today's: by use_NAME or NAME_config."""
-    version = tuple(map(int, re.findall(r"\d+", str(settings.get("peft_version")))[:2]))
+    version = tuple(map(int, re.findall(r"\d{1,9}", str(settings.get("peft_version")))[:2]))
     if version <= PEFT_VERSION:
         return []
     unknown = settings.keys() - {*FOLLOWED, *REFUSED, *HARMLESS}
@@ -138,5 +183,17 @@ def _is_listed(name: str, listed: str | list[str]) -> bool:
 
 
 def _by_pattern(values: dict[str, float] | None, name: str, default: float) -> float:
-    matching = (v for key, v in (values or {}).items() if re.fullmatch(rf"(.*\.)?({key})", name))
+    matching = (value for key, value in (values or {}).items() if _ending(key).fullmatch(name))
     return next(matching, default)
+
+
+@cache  # There may be one for each module, which is more than `re` keeps.
+def _ending(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})")
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(scales_of(*json.load(sys.stdin))))
+    except ModelError as refusal:
+        print(json.dumps(str(refusal)))

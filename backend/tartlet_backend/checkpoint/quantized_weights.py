@@ -25,6 +25,8 @@ Opener = Callable[[tuple[int, ...]], StoredTensor]
 
 
 class QuantizedWeights(Weights):
+    is_plain = False
+
     def __init__(self, entries: Iterable[tuple[str, Entry]], quantization: Quantization) -> None:
         super().__init__(each for each in entries if not each[0].endswith(_NOT_FOR_WEIGHTS))
         self._quantization = quantization

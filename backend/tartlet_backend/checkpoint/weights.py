@@ -44,6 +44,8 @@ class Entry(NamedTuple):
 class Weights:
     """Tensors go by their `usual_name`. Subclasses read the quantized formats."""
 
+    is_plain = True  # As transformers saves a model that is not quantized.
+
     def __init__(self, entries: Iterable[tuple[str, Entry]] = ()) -> None:
         self.on_read: Callable[[int], object] = lambda size: None  # It gets a count of bytes.
         self.layouts: set[Layout] = set()  # Of its quantized tensors.

@@ -16,6 +16,7 @@ from tartlet_backend.engine.checks import (
     require,
 )
 from tartlet_backend.engine.device_errors import DeviceErrors
+from tartlet_backend.engine.held_adapters import HeldAdapters
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
 from tartlet_backend.engine.moves import Moves
@@ -46,6 +47,7 @@ class EngineParts(Protocol):
     grammars: Grammars
     held_distributions: HeldDistributions
     held_arrays: HeldArrays
+    adapters: HeldAdapters
     device_errors: DeviceErrors
     executor: Executor
 
@@ -62,6 +64,7 @@ class Connection:
         self._distributions = engine.executor.distributions
         self._held = engine.held_distributions
         self._arrays = engine.held_arrays
+        self._adapters = engine.adapters
         self._device_errors = engine.device_errors
         self.runs: dict[int, Run] = {}
         self.sequences: dict[int, tuple[Sequence, Run]] = {}
@@ -107,17 +110,22 @@ class Connection:
         urgent = self._usage or echoes or any(r.done or r.report.sent == 0 for r in ready)
         if not (urgent or (ready and (idle or now - self._sent_at > HOLD_SECONDS))):
             return
-        self._sent += 1
         self._sent_at = now
         for request in ready:
             del changed[request]
             if request.done:
                 del self.requests[request.id]
-                self._awaited = self._sent
+                self._awaited = self._sent + 1
                 request.run.unreported_bytes = 0
         progress = [request.report.take(request.done, request.failure) for request in ready]
-        self._send(pb.Results(progress=progress, usage=self._usage, echoes=echoes, busy=self._busy))
+        self.tell(progress=progress, usage=self._usage, echoes=echoes)
         self._usage = []
+
+    def tell(self, **news: Any) -> None:
+        """Sends a frame. Even an empty one has the engine's state."""
+        self._sent += 1
+        version = self.scheduler.weights_version
+        self._send(pb.Results(busy=self._busy, weights_version=version, **news))
 
     def _sender(self, kind: str, order: Any) -> Run | None:
         """Of a command that has been applied. Those that only let go of things are free."""
@@ -149,8 +157,7 @@ class Connection:
     def tell_busy(self, busy: bool) -> None:
         if (busy := busy and self._yielding) != self._busy:
             self._busy = busy
-            self._sent += 1
-            self._send(pb.Results(busy=busy))
+            self.tell()
 
     def _echo(self, number: int) -> None:
         self._echoes.append(number)
@@ -297,6 +304,7 @@ class Connection:
             sequence.scope = run.tenant.name if command.prefix_cache else None
         if command.HasField("variant"):
             sequence.variant = Variant.of(command.variant)
+            self._adapters.require(sequence, run.tenant)
         if command.HasField("grammar"):
             start = command.grammar_start if "grammar_start" in command else len(sequence)
             sequence.grammar_state = self._start_grammar(command.grammar, start, run)
@@ -307,6 +315,10 @@ class Connection:
 
     def _start_grammar(self, grammar: str, start: int, run: Run) -> GrammarState | None:
         return GrammarState(self._grammars, grammar, start, run) if grammar else None
+
+    def _refuse_adapter(self, command: pb.RefuseAdapter) -> None:
+        failure = command.error.kind, command.error.message
+        self._adapters.refuse(command.adapter, self.runs[command.run].tenant, failure)
 
     def _unshare(self, command: pb.Unshare) -> None:
         self._transfers.unshare(self.runs[command.run].tenant.name, command.name)

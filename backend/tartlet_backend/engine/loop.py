@@ -4,13 +4,14 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from tartlet_backend.engine.connection import Connection
 from tartlet_backend.engine.device_errors import DeviceErrors
+from tartlet_backend.engine.held_adapters import HeldAdapters
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
 from tartlet_backend.engine.moves import Moves
@@ -24,6 +25,7 @@ from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.scheduler.scheduler import Scheduler
 from tartlet_backend.scheduler.step import Step
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 LINGER_SECONDS = (0.002, 0.020)  # The bounds of the wait for guests; between them, one step's time.
 GRACE_SECONDS = 0.25
@@ -43,12 +45,13 @@ class Engine:
         sizes: ModelSizes = UNKNOWN_SIZES,
         array_bytes: int = sys.maxsize,
         clock: Callable[[], float] = time.perf_counter,
+        uploads: dict[str, Any] | None = None,
     ) -> None:
         """With `overlap`, a step is launched before the one in flight is finished.
 
         `raise_if_lost` is called after each failure, and raises DeviceLost if that is its cause.
         Hooks are checked against `sizes`, and their arrays may take `array_bytes`. Runs are charged
-        by the `clock`.
+        by the `clock`. The executor finds tenants' adapters in `uploads`.
         """
         self.clock = clock
         self._working_since = clock()
@@ -60,7 +63,11 @@ class Engine:
         self.device_errors = DeviceErrors(raise_if_lost)
         self.held_arrays = HeldArrays(executor, sizes, array_bytes, self.device_errors)
         self.moves = Moves(scheduler, self.device_errors, self.held_arrays, clock)
-        self.transfers = Transfers(scheduler, archive, self._in_background, self.moves)
+        self.adapters = HeldAdapters(scheduler.pool, {} if uploads is None else uploads)
+        self.transfers = Transfers(
+            scheduler, archive, self._in_background, self.moves, self.adapters
+        )
+        self._paused: Future[None] | None = None  # It is done once nothing uses the weights.
         self._stuck_since: float | None = None
         self._threads = ThreadPoolExecutor(1)  # One, so that a save never overtakes another.
         self.connections: list[Connection] = []
@@ -85,6 +92,29 @@ class Engine:
                 self.inbox.get()()
             self.report(idle=False)
 
+    def ask(self, work: Callable[[], T]) -> T:
+        """For other threads: has the engine's thread do the work, and waits for that."""
+        answer: Future[T] = Future()
+        self.inbox.put(lambda: answer.set_result(work()))
+        return answer.result()
+
+    def pause(self) -> None:
+        """For another thread. Returns once the weights may change. Commands are still applied."""
+        paused: Future[None] = Future()
+        self.inbox.put(lambda: setattr(self, "_paused", paused))
+        paused.result()
+
+    def resume(self, weights_version: int) -> None:
+        scheduler = self.scheduler
+        # A frame has the tokens of one version.
+        begun = (r for r in scheduler.requests if r.generation and r.report.samples)
+        scheduler.changed.update(dict.fromkeys(begun))
+        self.report(idle=True)
+        scheduler.note_new_weights(weights_version)
+        self._paused = None
+        for connection in self.connections:
+            connection.tell()
+
     def step(self) -> bool:
         """Returns False when there is nothing to do until a command arrives."""
         busy = self._step()
@@ -96,8 +126,13 @@ class Engine:
     def _step(self) -> bool:
         scheduler = self.scheduler
         flying = self._in_flight
-        flying.append((step := scheduler.new_step(), None))
         try:
+            if self._paused:
+                self._finish_all_but(0)
+                if not (self._paused.done() or self.transfers.has_files):
+                    self._paused.set_result(None)
+                return False
+            flying.append((step := scheduler.new_step(), None))
             plan = scheduler.schedule(step)
             for connection in self.connections:
                 connection.tell_busy(step.has_work)
@@ -154,6 +189,8 @@ class Engine:
             pages=pb.Status.Pages(total=pool.total, free=free, cached=cached, **used),
             sequences=pb.Status.Sequences(idle=idle, queued=queued, active=len(wanted) - queued),
             steps=scheduler.steps,
+            weights_version=scheduler.weights_version,
+            adapters_in_use=self.adapters.sweep(),
             computed_tokens=scheduler.computed_tokens,
             cached_tokens=scheduler.cached_tokens,
             histograms=scheduler.metrics.report(),

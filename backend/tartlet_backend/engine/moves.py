@@ -87,7 +87,9 @@ class Moves:
             with self.failing_later(sequence):
                 data = read(sequence)
         # Also after a failure, since the worker's copy of the sequence has changed already.
+        is_stale = sequence.is_stale
         sequence.truncate(first)
+        sequence.is_stale = is_stale
         sequence.end_recomputable(first)
         sequence.append([token for token, _, _ in kept], [position for _, position, _ in kept])
         for index, (_, _, extra) in enumerate(kept, first):
@@ -222,8 +224,10 @@ class Moves:
         self._fill(sequence, 0, data)
 
     def _lay_out(self, sequence: Sequence, run: Run, state: pb.State) -> None:
+        is_stale = sequence.is_stale
         sequence.truncate(0)
         sequence.append(state.tokens, state.positions)
+        sequence.is_stale = is_stale
         sequence.grammar_state = None
         for index, vector in state.fed.items():
             sequence.set_extra(index, Extra(vector, 0))

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from tartlet_backend.engine.held_adapters import HeldAdapters
 from tartlet_backend.engine.moves import Moves
 from tartlet_backend.graph.history import to_message
 from tartlet_backend.kv.page import GAP
 from tartlet_backend.kv.sequence import Sequence
 from tartlet_backend.plan import Variant
-from tartlet_backend.protocol import TartletError
+from tartlet_backend.protocol import STALE, TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.scheduler.request import Request
@@ -48,8 +49,14 @@ class Shared(NamedTuple):
 
 class Transfers:
     def __init__(
-        self, scheduler: Scheduler, archive: Archive, background: Background, moves: Moves
+        self,
+        scheduler: Scheduler,
+        archive: Archive,
+        background: Background,
+        moves: Moves,
+        adapters: HeldAdapters,
     ) -> None:
+        self._adapters = adapters
         self._scheduler = scheduler
         self._archive = archive
         self._background = background
@@ -57,6 +64,10 @@ class Transfers:
         self.shared: dict[tuple[str, str], Shared] = {}  # By tenant and name.
         self._next_expiry: float | None = None
         self._files: deque[Callable[[], None]] = deque()  # The first is under way.
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._files)
 
     def start(self, kind: str, order: Any, request: Request) -> None:
         self._moves.attempt(request, partial(getattr(self, f"_{kind}"), request, order))
@@ -85,6 +96,7 @@ class Transfers:
     def _save(self, request: Request, order: pb.Save) -> None:
         def begin() -> Callable[[], None]:
             sequence = request.sequence
+            _check_fresh(sequence)
             visible = sequence.visible_indices()
             data = self._moves.read(map(sequence.locate, visible))
             fed = {visible[n]: vector for n, vector in sequence.fed_vectors(visible).items()}
@@ -130,6 +142,8 @@ class Transfers:
         self.expire()
         key = tenant, _ = request.run.tenant.name, order.name
         lender = None if order.seconds else request.run
+        if not lender:
+            _check_fresh(request.sequence)
         arrays = request.sequence.hooks.arrays()
         size = order.state.ByteSize() + sum(array.type.nbytes for array in arrays)
         if not lender:
@@ -166,6 +180,7 @@ class Transfers:
             limit = f"{MAX_STATE_BYTES >> 20} MiB of tokens and notes"
             raise TartletError("limit-exceeded", f"a run may ask for {limit} at once. Await some.")
         request.sequence.variant = Variant.of(state.variant)
+        self._adapters.require(request.sequence, request.run.tenant)
         request.sequence.grammar_state = None
         progress = request.report.progress
         progress.state.CopyFrom(state)
@@ -176,6 +191,11 @@ class Transfers:
         progress.starts.extend(request.sequence.starts)
         progress.visible.extend(request.sequence.visible)
         self._scheduler.finish(request)
+
+
+def _check_fresh(sequence: Sequence) -> None:
+    if sequence.is_stale:
+        raise TartletError(STALE, "some of its KV is of older weights.")
 
 
 def _check_shares(others: list[Shared], new: Sequence, size: int, most_pages: int) -> None:

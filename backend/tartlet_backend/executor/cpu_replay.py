@@ -1,4 +1,4 @@
-"""The CPU's counterpart of CUDA graphs: the layers, recorded with variants and without."""
+"""The CPU's counterpart of CUDA graphs: the layers, recorded for each kind of variants."""
 
 from typing import cast
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.executor import inputs
-from tartlet_backend.executor.variants import VariantStore
+from tartlet_backend.executor.variants import VariantStore, Varied
 from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.cpu.recording import EXAMPLE_ROWS, Recorder, Replay
@@ -24,33 +24,33 @@ class CpuReplay:
         self._kernels = cast(NumbaKernels, decoder.kernels)
         self._cache = cache
         self._variants = variants
-        self.recordings = [self._record(with_variants) for with_variants in (False, True)]
+        self.recordings = [self._record(varied) for varied in variants.kinds]
 
     def fits(self, plan: StepPlan) -> bool:
         return plan.row_count <= ROWS
 
     def run(self, plan: StepPlan, sampled: Tensor, hooks: StepHooks | None) -> Tensor:
-        with_variants = bool(plan.variants)
-        given = self._inputs(plan, sampled, with_variants)
+        varied = Varied.of(plan)
+        given = self._inputs(plan, sampled, varied)
         prepared = self._kernels.prepare_attention(plan)
-        return self.recordings[with_variants].run(given, prepared, hooks)
+        return self.recordings[varied].run(given, prepared, hooks)
 
     def sample(self, samplers: Samplers) -> None:
         """On a CPU there is no launch to save."""
 
-    def _inputs(self, plan: StepPlan, sampled: Tensor, with_variants: bool) -> list[Tensor]:
+    def _inputs(self, plan: StepPlan, sampled: Tensor, varied: Varied) -> list[Tensor]:
         given = inputs.of_plan(plan, sampled, self._decoder)
-        if with_variants:
+        if varied:
             given.extend(torch.from_numpy(self._variants.fill_slots(plan)))
         return given
 
-    def _record(self, with_variants: bool) -> Replay:
+    def _record(self, varied: Varied) -> Replay:
         example = inputs.scrap_rows(EXAMPLE_ROWS).build()
-        given = self._inputs(example, torch.empty(0), with_variants)
+        given = self._inputs(example, torch.empty(0), varied)
         recorder = Recorder(self._kernels, given, self._kernels.prepare_attention(example))
         residual, slots, *by_row = recorder.inputs
         forward = Forward(residual, slots, by_row, recorder.prepared, self._cache, pauses=recorder)
-        if with_variants:
+        if varied:
             *forward.by_row, adapter_slots, steering_slots = by_row
-            forward.variants = self._variants.by_slots(adapter_slots, steering_slots)
+            forward.variants = self._variants.by_slots(varied, adapter_slots, steering_slots)
         return recorder.finish(self._decoder.run_layers(forward), ROWS)

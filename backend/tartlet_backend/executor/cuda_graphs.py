@@ -1,8 +1,8 @@
 """CUDA graphs for steps of one token per sequence, where launching kernels is most of the time.
 
-Each size of batch has three graphs: the layers, the layers with adapters and steering, and the head
-with the sampler. The layers' inputs lie in one buffer, so a step costs two uploads, two replays and
-one download.
+Each size of batch has a graph of the layers for each kind of variants, and one of the head with the
+sampler. The layers' inputs lie in one buffer, so a step costs two uploads, two replays and one
+download.
 
 For a step that pauses for hooks or embeddings, some sizes also have the layers in *pieces*: a graph
 for the inputs, one for each layer, and one for the final norm.
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tartlet_backend.executor import inputs
-from tartlet_backend.executor.variants import VariantStore
+from tartlet_backend.executor.variants import VariantStore, Varied
 from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.gpu import Tiles
 from tartlet_backend.kernels.gpu.sampler import sample
@@ -98,18 +98,18 @@ class Graphs:
         self._residual = zeros(most, decoder.config.hidden)
         self._update = zeros(most, decoder.config.hidden, dtype=self._kernels.product_dtype)
         _, _, *self._by_row = inputs.of_rows(self._rows(most), self._sampled, decoder)
-        self.layers = {}  # By size, and by whether they have variants.
+        self.layers = {}  # By size, and by their kind of variants.
         self.heads = {}
-        self.pieces = {}  # By size.
+        self.pieces = {}  # Likewise. Those with steering also serve steps without.
         for size in reversed(sizes):  # Largest first: the others then fit in its memory.
             _copy(pack(PlanBuilder().build(), size), self._inputs)
-            for with_variants in (True, False):
-                work = partial(self._run_layers, size, with_variants)
-                self.layers[size, with_variants] = capture(work)
+            for varied in reversed(variants.kinds):
+                self.layers[size, varied] = capture(partial(self._run_layers, size, varied))
             self.heads[size] = capture(partial(self._run_head, size))
-            if size == most or size.bit_count() == 1:
+            for varied in variants.kinds[1:] if size == most or size.bit_count() == 1 else ():
+                piece = partial(self._run_piece, size, varied)
                 numbers = range(-1, len(decoder.blocks) + 1)
-                self.pieces[size] = [capture(partial(self._run_piece, size, n)) for n in numbers]
+                self.pieces[size, varied] = [capture(partial(piece, n)) for n in numbers]
 
     def fits(self, plan: StepPlan) -> bool:
         small = plan.row_count <= self._sizes[-1] and len(plan.page_table) < MAX_PAGES
@@ -118,17 +118,18 @@ class Graphs:
     def run(self, plan: StepPlan, sampled: Tensor, hooks: StepHooks | None) -> Tensor:
         count = plan.row_count
         pauses = plan.embeddings or (hooks and hooks.layers)
-        size = min(n for n in self.pieces if n >= count) if pauses else self._size(count)
+        size = min(n for n, _ in self.pieces if n >= count) if pauses else self._size(count)
+        varied = Varied.of(plan)
         if sampled is not self._sampled and plan.has_feeds:
             self._sampled[: len(sampled)] = sampled
         variant_slots = self._variants.fill_slots(plan) if plan.variants else None
         _copy(pack(plan, size, variant_slots), self._inputs)
         if not pauses:
-            self.layers[size, bool(plan.variants)]()
+            self.layers[size, varied]()
             return self._hidden[:count]
         residual = self._residual[:count]
         update = self._update[:count]
-        for layer, piece in enumerate(self.pieces[size], -1):
+        for layer, piece in enumerate(self.pieces[size, varied or Varied.STEERED], -1):
             piece()
             if layer < 0:
                 inputs.replace_embeddings(residual, plan)
@@ -144,13 +145,12 @@ class Graphs:
     def _size(self, rows: int) -> int:
         return next(size for size in self._sizes if size >= rows)
 
-    def _run_layers(self, size: int, with_variants: bool) -> None:
+    def _run_layers(self, size: int, varied: Varied) -> None:
         residual, _, *by_row = inputs.of_rows(self._rows(size), self._sampled, self._decoder)
-        forward = self._forward(residual, by_row, with_variants)
+        forward = self._forward(residual, by_row, varied)
         self._hidden[:size] = self._decoder.run_layers(forward)
 
-    def _run_piece(self, size: int, number: int) -> None:
-        """Always with variants, so that one set of pieces serves every step."""
+    def _run_piece(self, size: int, varied: Varied, number: int) -> None:
         decoder = self._decoder
         residual = self._residual[:size]
         update = self._update[:size]
@@ -160,7 +160,7 @@ class Graphs:
             for buffer, values in zip(by_row, found, strict=True):
                 buffer[:] = values
         elif number < len(decoder.blocks):
-            forward = self._forward(residual, by_row, with_variants=True)
+            forward = self._forward(residual, by_row, varied)
             update[:] = decoder.blocks[number](update if number else None, forward)
         else:
             self._hidden[:size] = decoder.norm(residual, update)
@@ -168,7 +168,7 @@ class Graphs:
     def _rows(self, size: int) -> Tensor:
         return self._inputs[: OWN_FIELDS * size].view(OWN_FIELDS, size)
 
-    def _forward(self, residual: Tensor, by_row: list[Tensor], with_variants: bool) -> Forward:
+    def _forward(self, residual: Tensor, by_row: list[Tensor], varied: Varied) -> Forward:
         size = len(residual)
         rows = self._rows(size)
         tiles = Tiles(
@@ -177,7 +177,7 @@ class Graphs:
             rows[WINDOW_START],
             self._inputs[FIELDS * size :],
         )
-        variants = self._variants.by_slots(*rows[ROW_FIELDS:]) if with_variants else None
+        variants = self._variants.by_slots(varied, *rows[ROW_FIELDS:]) if varied else None
         return Forward(residual, rows[SLOT], by_row, tiles, self._cache, variants)
 
     def _run_head(self, size: int) -> None:

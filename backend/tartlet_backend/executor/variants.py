@@ -5,21 +5,35 @@ A step that is not replayed multiplies each adapter's rows together, at any rank
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tartlet_backend.checkpoint.adapters import Adapter
+from tartlet_backend.checkpoint.adapters import Adapter, Delta
 from tartlet_backend.executor import inputs
-from tartlet_backend.kernels.arrays import upload
+from tartlet_backend.kernels.arrays import send, upload
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.layers.scope import ProductShape
 from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.plan import ADAPTER_SLOTS, STEERING_SLOTS, Numbers, Steering, StepPlan
 from tartlet_backend.plan.slots import Slots
 
-MAX_SLOT_RANK = 64
+MAX_SLOT_RANK = 64  # Of the operator's adapters.
+
+
+class Varied(IntEnum):
+    """There is a replay for each, so that no step runs kernels that none of its rows needs."""
+
+    NOT = 0
+    STEERED = 1
+    ADAPTED = 2  # And maybe steered.
+
+    @staticmethod
+    def of(plan: StepPlan) -> "Varied":
+        has_adapters = any(variant.adapter for variant in plan.variants)
+        return Varied.ADAPTED if has_adapters else Varied(bool(plan.variants))
 
 
 @dataclass
@@ -59,16 +73,20 @@ class VariantsByRows:
 
 
 class VariantStore:
-    def __init__(self, decoder: Decoder, adapters: dict[str, Adapter]) -> None:
-        """The slots are as many and as large as these adapters need, up to the limits."""
+    def __init__(self, decoder: Decoder, adapters: dict[str, Adapter], upload_rank: int) -> None:
+        """The slots fit the operator's `adapters` up to the limits, and any upload to that rank."""
         config = decoder.config
         self.adapters = adapters
+        self.uploads: dict[str, Adapter] = {}  # On the host. They compute only from a slot.
         self._kernels = decoder.kernels
         self._device = decoder.kernels.device
         self._products = decoder.products
-        self.slotted = {name: each for name, each in adapters.items() if each.rank <= MAX_SLOT_RANK}
-        count = min(ADAPTER_SLOTS, len(self.slotted))
-        self.loras = self._make_loras(count)
+        most_rank = max(MAX_SLOT_RANK, upload_rank)
+        self.slotted = {name: each for name, each in adapters.items() if each.rank <= most_rank}
+        count = ADAPTER_SLOTS if upload_rank else min(ADAPTER_SLOTS, len(self.slotted))
+        self.loras = self._make_loras(count, upload_rank)
+        self.kinds = list(Varied) if count else [Varied.NOT, Varied.STEERED]
+        self._in_slots: dict[int, Adapter] = {}  # Views of them.
         shape = config.layers, 1 + STEERING_SLOTS, config.hidden
         self._vectors = torch.zeros(shape, device=self._device)
         self._adapter_slots = Slots[str](count)
@@ -83,17 +101,20 @@ class VariantStore:
             if steering:
                 steered.append((upload(rows, np.int64, self._device), self._upload(steering)))
         adapted = [
-            (upload(rows, np.int64, self._device), self.adapters[name])
+            (upload(rows, np.int64, self._device), self._on_device(name))
             for name, rows in by_adapter.items()
         ]
         return VariantsByRows(self._products, adapted, steered)
 
     def fit_slots(self, plan: StepPlan) -> bool:
-        return all(not each.adapter or each.adapter in self.slotted for each in plan.variants)
+        names = (variant.adapter for variant in plan.variants)
+        return all(name in self.slotted or name not in self.adapters for name in names)
 
-    def by_slots(self, adapter_slots: Tensor, steering_slots: Tensor) -> SlottedVariants:
-        slots = adapter_slots, steering_slots
-        return SlottedVariants(self._kernels, self.loras, self._vectors, *slots)
+    def by_slots(
+        self, varied: Varied, adapter_slots: Tensor, steering_slots: Tensor
+    ) -> SlottedVariants:
+        loras = self.loras if varied is Varied.ADAPTED else {}
+        return SlottedVariants(self._kernels, loras, self._vectors, adapter_slots, steering_slots)
 
     def fill_slots(self, plan: StepPlan) -> Numbers:
         """Loads what is missing. Gives the rows' adapter slots, and their steering slots."""
@@ -105,13 +126,18 @@ class VariantStore:
                 numbers[1, rows] = 1 + self._steering_slots.load(steering, self._load_steering)
         return numbers
 
-    def _make_loras(self, count: int) -> dict[str, LoraSlots]:
-        """Only for the products that some adapter changes."""
-        rank = max((adapter.rank for adapter in self.slotted.values()), default=0)
+    def _on_device(self, name: str) -> Adapter:
+        if name in self.adapters:
+            return self.adapters[name]
+        return self._in_slots[self._adapter_slots.load(name, self._load_adapter)]
+
+    def _make_loras(self, count: int, upload_rank: int) -> dict[str, LoraSlots]:
+        """Only for the products that some adapter may change."""
+        rank = max([upload_rank, *(adapter.rank for adapter in self.slotted.values())])
         changed = {part for adapter in self.slotted.values() for part in adapter.deltas}
         loras = {}
         for name, shape in self._products.items():
-            if not changed.isdisjoint(shape.outputs):
+            if upload_rank or not changed.isdisjoint(shape.outputs):
                 parts = len(shape.outputs)
                 loras[name] = LoraSlots(
                     down=self._empty(count, parts, rank, shape.inputs),
@@ -123,16 +149,20 @@ class VariantStore:
         return loras
 
     def _load_adapter(self, name: str, slot: int) -> None:
-        deltas = self.adapters[name].deltas
+        deltas = (self.adapters.get(name) or self.uploads[name]).deltas
+        views = {}
         for product, lora in self.loras.items():
             ranks = []
             for number, (part, columns) in enumerate(self._products[product].parts.items()):
                 delta = deltas.get(part)
                 ranks.append(rank := len(delta.down) if delta else 0)
                 if delta:
-                    lora.down[slot, number, :rank] = delta.down
-                    lora.up[slot, :rank, columns] = delta.up
+                    down = lora.down[slot, number, :rank].copy_(send(delta.down, self._device))
+                    up = lora.up[slot, :rank, columns]
+                    torch.mul(send(delta.up, self._device).float(), delta.scale, out=up)
+                    views[part] = Delta(down, up)
             lora.ranks[slot] = upload(ranks, np.int64, self._device)
+        self._in_slots[slot] = Adapter(views, "")
 
     def _load_steering(self, steering: Steering, slot: int) -> None:
         self._vectors[:, 1 + slot].zero_()

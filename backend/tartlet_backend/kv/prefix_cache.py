@@ -60,6 +60,11 @@ class PrefixCache:
         self.remove(next(iter(self.idle)))
         return True
 
+    def clear(self) -> None:
+        for root in list(self.roots.values()):
+            for page in list((root.children or {}).values()):
+                self.remove(page)
+
     def remove(self, page: Page) -> None:
         """Takes a page out of the tree, with all below it. Their users keep them."""
         assert page.parent and page.parent.children

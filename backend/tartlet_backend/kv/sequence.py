@@ -58,6 +58,7 @@ class Sequence(Layout):
         # The next one rotates these keys, so that rounding errors don't add up.
         self.originals: Sequence | None = None
         self.expendable = False  # True of such originals: they go before a request would fail.
+        self.is_stale = False  # Some of its KV may be of older weights.
         self.standing = Standing()
         self._computed_pages = 0  # At least so many leading pages are computed, in `_epoch`.
         self._epoch = pool.epoch
@@ -206,6 +207,7 @@ class Sequence(Layout):
     def truncate(self, length: int) -> None:
         super().truncate(length)
         del self._path[length // PAGE_SIZE :]
+        self.is_stale &= length > 0
         self.hooks = self.hooks.truncated(length)
         if length < len(self._remembered):
             self._remembered = self._remembered[:length]
@@ -236,6 +238,7 @@ class Sequence(Layout):
             self.add_page(other.fill(number), other.visible[number])
             if other.visible[number].bit_count() < other.fill(number):  # It may become a gap.
                 self._remember(len(self))
+        self.is_stale |= other.is_stale
         self.awaits += [job for job in other.awaits if job not in self.awaits]
 
     def close(self) -> None:
@@ -261,6 +264,13 @@ class Sequence(Layout):
         self.set_originals(None)
         if self.recomputable_prefix < len(self):
             self.awaits = [Failed(failure)]
+
+    def note_new_weights(self) -> None:
+        """A job that it awaits may hold KV of the old ones for it."""
+        has_kv = any(page.computed or page.source for page in self.pages)
+        is_plain = self.recomputable_prefix >= len(self)
+        self.is_stale |= has_kv or not is_plain
+        self._path = []
 
     def set_expendable(self, expendable: bool) -> None:
         self.expendable = expendable
@@ -290,7 +300,7 @@ class Sequence(Layout):
         path = self._path
         gained = 0
         end = min(len(self), self.recomputable_prefix) // PAGE_SIZE
-        if end <= len(path) or self.scope is None or not cache.limit:
+        if end <= len(path) or self.scope is None or self.is_stale or not cache.limit:
             return 0
         while path and path[-1].parent is None:  # Evicted meanwhile.
             path.pop()

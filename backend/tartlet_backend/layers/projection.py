@@ -17,9 +17,13 @@ class Projection:
         weights = joined(scope.open(f"{part}.weight", size, inputs) for part, size in parts)
         bias = torch.cat([_bias(scope, config, part, size) for part, size in parts])
         biases = bias.split([weight.shape[0] for weight in weights])
+        # One of zeros may get other values in an update.
+        keeps_bias = scope.weights.is_plain and not config.biased.isdisjoint(outputs)
         rounding = config.rounding if len(bias) > 1 else None  # A gate is too small to gain.
         linears = [
-            scope.kernels.linear(rounded(weight, rounding), own if own.any() else None)
+            scope.kernels.linear(
+                rounded(weight, rounding), own if keeps_bias or own.any() else None
+            )
             for weight, own in zip(weights, biases, strict=True)
         ]
         self._linear = scope.kernels.side_by_side(linears) if linears[1:] else linears[0]

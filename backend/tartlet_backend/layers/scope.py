@@ -39,6 +39,7 @@ class Scope:
     path: tuple[str, ...] = ()
     # Those of the whole model that adapters may change, by name. All scopes share it.
     products: dict[str, ProductShape] = field(default_factory=dict)
+    constants: dict[str, float] = field(default_factory=dict)  # Likewise: see `constant`.
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, path=(*self.path, str(name)))
@@ -59,3 +60,8 @@ class Scope:
     def vector(self, name: str, size: int) -> Tensor:
         """In float32, on the device."""
         return self.read(name, size).to(self.kernels.device, torch.float32)
+
+    def constant(self, name: str) -> float:
+        """A single number. CUDA graphs hold its value, so new weights can't change it."""
+        value = self.constants[self.full_name(name)] = float(self.read(name, 1))
+        return value

@@ -43,9 +43,12 @@ from tartlet_backend.scheduler.budget import HOOK_LIMIT, Budget, Rates
 from tartlet_backend.scheduler.scheduler import Scheduler
 from tartlet_backend.snapshots.files import SnapshotFiles
 from tartlet_backend.snapshots.spool import Spool
+from tartlet_backend.updates.service import Updates
+from tartlet_backend.updates.weights import Original
 
 log = logging.getLogger(__name__)
 GPU_WORKSPACE = 3 << 30  # Left free for activations, logits and graphs.
+ADAPTER_RANKS = {"cpu": 64, "cuda": 16}  # By default. On a CPU, unused slots take no memory.
 MOST_FOR_ARRAYS = 2 << 30  # By default.
 # Each smaller figure still multiplies at nearly the device's full speed. The masks of torch's
 # attention grow with a step's tokens times their context, so it takes the small steps everywhere.
@@ -63,6 +66,7 @@ class Loaded(NamedTuple):
     engine: Engine
     info: pb.ModelInfo
     executor: ModelExecutor
+    updates: Updates
 
 
 def load(checkpoint: Checkpoint, options: BackendOptions, spool: Spool) -> Loaded:
@@ -116,7 +120,10 @@ def build(
     decoder = checkpoint.decoder(kernels)
     info.unsupported.update(decoder.unsupported)
     adapters = _load_adapters(options.adapter, decoder, info)
-    variants = VariantStore(decoder, adapters)
+    rank = options.adapter_rank
+    info.adapter_rank = ADAPTER_RANKS[device.type] if rank is None else rank
+    info.weights = weights.digest()
+    variants = VariantStore(decoder, adapters, info.adapter_rank)
 
     page_bytes = PAGE_SIZE * config.kv_numbers * dtype.itemsize
     pool_bytes, distributions, array_bytes = _divide_memory(
@@ -135,10 +142,11 @@ def build(
     if options.step_tokens:
         budget = replace(budget, tokens=options.step_tokens, beside_streams=Budget.beside_streams)
     digests = {name: adapter.digest for name, adapter in adapters.items()}
+    snapshots = SnapshotFiles(info, config, info.weights, dtype, digests, spool)
     engine = Engine(
         Scheduler(pool, budget, config.window),
         executor,
-        SnapshotFiles(info, config, weights.digest(), dtype, digests, spool),
+        snapshots,
         Grammars(info),
         # On a CPU, `launch` does all the work: finishing a step late would only delay its tokens.
         overlap=gpu and not options.eager,
@@ -146,8 +154,10 @@ def build(
         raise_if_lost=partial(raise_if_lost, device),
         sizes=ModelSizes.of(info),
         array_bytes=array_bytes,
+        uploads=variants.uploads,
     )
-    return Loaded(engine, info, executor)
+    updates = Updates(engine, info, executor, snapshots, Original.of(weights))
+    return Loaded(engine, info, executor, updates)
 
 
 def _try_fast(

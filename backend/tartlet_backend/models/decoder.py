@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tartlet_backend.checkpoint.adapters import Adapter, load_adapter
+from tartlet_backend.checkpoint.adapters import Adapter, Projections, load_adapter
 from tartlet_backend.checkpoint.config import ModelConfig
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.layers.forward import Forward
@@ -41,10 +41,13 @@ class Decoder(ABC):
     def unembed(self, vectors: Tensor) -> Tensor:
         """The final norm and the head, for any vectors of the residual stream."""
 
-    def load_adapter(self, path: Path) -> Adapter:
-        projections = {
+    @property
+    def projections(self) -> Projections:
+        return {
             part: (outputs, product.inputs)
             for product in self.products.values()
             for part, outputs in product.outputs.items()
         }
-        return load_adapter(path, projections, self.kernels.device, self.kernels.lora_dtype)
+
+    def load_adapter(self, path: Path) -> Adapter:
+        return load_adapter(path, self.projections, self.kernels.device, self.kernels.lora_dtype)

@@ -91,5 +91,5 @@ def block(scope: Scope, config: ModelConfig, number: int) -> Block:
         PostNorm(NormedExperts(scope, config), scope / "post_feedforward_layernorm_2", config),
     )
     gates = [LayerInputGate(scope, config, number)] if config.layer_input_width else []
-    scale = ScaleOutput(scope, float(scope.read("layer_scalar", 1)))
+    scale = ScaleOutput(scope, scope.constant("layer_scalar"))
     return replace(gemma2.block(scope, config, number, both or dense), then=[*gates, scale])

@@ -1,11 +1,16 @@
 """A model on our own layers: the embeddings, its family's blocks, the final norm and the head."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
 from tartlet_backend.checkpoint.stored import rounded
 from tartlet_backend.checkpoint.weights import Weights
-from tartlet_backend.kernels.reference import Kernels
+from tartlet_backend.kernels.linear import Linear
+from tartlet_backend.kernels.reference import Kernels, LookUp
+from tartlet_backend.layers.block import Block
 from tartlet_backend.layers.forward import Forward
 from tartlet_backend.layers.layer_inputs import LayerInputs
 from tartlet_backend.layers.norm import RMSNorm
@@ -16,26 +21,51 @@ from tartlet_backend.protocol import Feature
 
 
 class NativeDecoder(Decoder):
+    _look_up: LookUp
+    _head: Linear
+    _layer_inputs: LayerInputs | None
+    norm: RMSNorm
+
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
         super().__init__(config, kernels)
-        root = Scope(weights, kernels, products=self.products)
+        self.constants: dict[str, float] = {}
+        self.is_tied = config.tied_embeddings and "lm_head.weight" not in weights
+        self.blocks: list[Block] = []
+        for name, part in self.read_parts(weights):
+            self.set_part(name, part)
+        if self._layer_inputs:
+            reason = "each of its layers also has an embedding of its own, which needs a token"
+            self.unsupported[Feature.EMBEDDINGS] = reason
+
+    def read_parts(self, weights: Weights) -> Iterator[tuple[str | int, Any]]:
+        """Each by the name of its attribute, or a block by its number."""
+        config = self.config
+        kernels = self.kernels
+        root = Scope(weights, kernels, products=self.products, constants=self.constants)
         model = root / "model"
         shape = config.vocab_rows, config.hidden
         block = FAMILIES[config.family].block
 
         table = rounded(model.open("embed_tokens.weight", *shape), config.table_rounding)
-        if config.tied_embeddings and "lm_head.weight" not in root:
-            self._head, self._look_up = kernels.tied_head(table)
+        if self.is_tied:
+            yield from zip(("_head", "_look_up"), kernels.tied_head(table), strict=True)
         else:
-            self._look_up = kernels.table(table)
+            yield "_look_up", kernels.table(table)
             head = rounded(root.open("lm_head.weight", *shape), config.table_rounding)
-            self._head = kernels.linear(head, None)
-        self._layer_inputs = LayerInputs(model, config) if config.layer_input_width else None
-        if self._layer_inputs:
-            reason = "each of its layers also has an embedding of its own, which needs a token"
-            self.unsupported[Feature.EMBEDDINGS] = reason
-        self.blocks = [block(model / "layers" / n, config, n) for n in range(config.layers)]
-        self.norm = RMSNorm(model / "norm", config)
+            yield "_head", kernels.linear(head, None)
+        yield "_layer_inputs", LayerInputs(model, config) if config.layer_input_width else None
+        for number in range(config.layers):
+            yield number, block(model / "layers" / number, config, number)
+        yield "norm", RMSNorm(model / "norm", config)
+
+    def part(self, name: str | int) -> Any:
+        return self.blocks[name] if isinstance(name, int) else getattr(self, name)
+
+    def set_part(self, name: str | int, part: Any) -> None:
+        if isinstance(name, int):
+            self.blocks[name : name + 1] = [part]
+        else:
+            setattr(self, name, part)
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows = self._look_up(tokens).float()

@@ -9,6 +9,8 @@ SLOW_KERNELS = "serving on the slower torch kernels"
 WIDE_WEIGHTS = "some weights are not quantized"
 # Ends the message of a refusal that passes by itself. It shows even after a guest has raised that.
 TRY_AGAIN = "Try again when other work has ended."
+# The kind of a refusal to save or share KV of older weights. The worker then computes it anew.
+STALE = "stale"
 
 
 def weight_of(priority: int) -> float:
@@ -53,6 +55,7 @@ class BackendOptions:
     step_tokens: int | None = None
     threads: int | None = None
     adapter: tuple[str, ...] = ()  # Each is NAME=FOLDER.
+    adapter_rank: int | None = None
     swap_tokens: int | None = None
     swap_dir: str | None = None
     prefix_cache_tokens: int | None = None

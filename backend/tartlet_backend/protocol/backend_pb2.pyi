@@ -11,15 +11,23 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("path", "data")
+    __slots__ = ("path", "data", "weights_version")
     PATH_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     path: str
     data: bytes
-    def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    weights_version: int
+    def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ..., weights_version: _Optional[int] = ...) -> None: ...
+
+class Found(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    def __init__(self, found: _Optional[bool] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters", "swap_pages", "protocol", "threads", "kernels", "heads", "unsupported", "sampling_defaults")
+    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters", "swap_pages", "protocol", "threads", "kernels", "heads", "unsupported", "sampling_defaults", "adapter_rank", "weights")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +85,8 @@ class ModelInfo(_message.Message):
     HEADS_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     context_length: int
@@ -99,7 +109,9 @@ class ModelInfo(_message.Message):
     heads: int
     unsupported: _containers.ScalarMap[str, str]
     sampling_defaults: _containers.ScalarMap[str, float]
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ..., heads: _Optional[int] = ..., unsupported: _Optional[_Mapping[str, str]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    adapter_rank: int
+    weights: str
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ..., heads: _Optional[int] = ..., unsupported: _Optional[_Mapping[str, str]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_rank: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("check", "tenants")
@@ -110,7 +122,7 @@ class StatusRequest(_message.Message):
     def __init__(self, check: _Optional[bool] = ..., tenants: _Optional[bool] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems", "cached_tokens", "histograms", "tenants")
+    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems", "cached_tokens", "histograms", "tenants", "weights_version", "adapters_in_use")
     class Pages(_message.Message):
         __slots__ = ("total", "free", "cached", "in_use", "swapped")
         TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +191,8 @@ class Status(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
     TENANTS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     pages: Status.Pages
     steps: int
     computed_tokens: int
@@ -187,7 +201,9 @@ class Status(_message.Message):
     cached_tokens: int
     histograms: _containers.MessageMap[str, Status.Histogram]
     tenants: _containers.MessageMap[str, Status.Tenant]
-    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ..., cached_tokens: _Optional[int] = ..., histograms: _Optional[_Mapping[str, Status.Histogram]] = ..., tenants: _Optional[_Mapping[str, Status.Tenant]] = ...) -> None: ...
+    weights_version: int
+    adapters_in_use: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ..., cached_tokens: _Optional[int] = ..., histograms: _Optional[_Mapping[str, Status.Histogram]] = ..., tenants: _Optional[_Mapping[str, Status.Tenant]] = ..., weights_version: _Optional[int] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("commands", "settled", "yielding")
@@ -200,7 +216,7 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., settled: _Optional[int] = ..., yielding: _Optional[bool] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive", "echo", "put_array", "recompact")
+    __slots__ = ("open_run", "close_run", "create", "fork", "append", "truncate", "drop", "forward", "cancel", "credit", "hide", "join", "configure", "unshare", "compute", "keep", "derive", "echo", "put_array", "recompact", "refuse_adapter")
     OPEN_RUN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_RUN_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +237,7 @@ class Command(_message.Message):
     ECHO_FIELD_NUMBER: _ClassVar[int]
     PUT_ARRAY_FIELD_NUMBER: _ClassVar[int]
     RECOMPACT_FIELD_NUMBER: _ClassVar[int]
+    REFUSE_ADAPTER_FIELD_NUMBER: _ClassVar[int]
     open_run: OpenRun
     close_run: int
     create: Create
@@ -241,7 +258,8 @@ class Command(_message.Message):
     echo: int
     put_array: PutArray
     recompact: Recompact
-    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., echo: _Optional[int] = ..., put_array: _Optional[_Union[PutArray, _Mapping]] = ..., recompact: _Optional[_Union[Recompact, _Mapping]] = ...) -> None: ...
+    refuse_adapter: RefuseAdapter
+    def __init__(self, open_run: _Optional[_Union[OpenRun, _Mapping]] = ..., close_run: _Optional[int] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., truncate: _Optional[_Union[Truncate, _Mapping]] = ..., drop: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., cancel: _Optional[int] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., hide: _Optional[_Union[Hide, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., configure: _Optional[_Union[Configure, _Mapping]] = ..., unshare: _Optional[_Union[Unshare, _Mapping]] = ..., compute: _Optional[int] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., echo: _Optional[int] = ..., put_array: _Optional[_Union[PutArray, _Mapping]] = ..., recompact: _Optional[_Union[Recompact, _Mapping]] = ..., refuse_adapter: _Optional[_Union[RefuseAdapter, _Mapping]] = ...) -> None: ...
 
 class OpenRun(_message.Message):
     __slots__ = ("run", "priority", "tenant", "weight", "most_pages")
@@ -391,6 +409,16 @@ class Variant(_message.Message):
     adapter: str
     steering: _containers.ScalarMap[int, bytes]
     def __init__(self, adapter: _Optional[str] = ..., steering: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class RefuseAdapter(_message.Message):
+    __slots__ = ("run", "adapter", "error")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    adapter: str
+    error: Error
+    def __init__(self, run: _Optional[int] = ..., adapter: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class Keep(_message.Message):
     __slots__ = ("sequence", "first", "indices")
@@ -634,16 +662,18 @@ class Credit(_message.Message):
     def __init__(self, id: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ("progress", "usage", "echoes", "busy")
+    __slots__ = ("progress", "usage", "echoes", "busy", "weights_version")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     ECHOES_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
     usage: _containers.RepeatedCompositeFieldContainer[Usage]
     echoes: _containers.RepeatedScalarFieldContainer[int]
     busy: bool
-    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ..., echoes: _Optional[_Iterable[int]] = ..., busy: _Optional[bool] = ...) -> None: ...
+    weights_version: int
+    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ..., echoes: _Optional[_Iterable[int]] = ..., busy: _Optional[bool] = ..., weights_version: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("id", "tokens", "logprobs", "sampled_logprobs", "top_tokens", "top_logprobs", "entropies", "target_logprobs", "cached_tokens", "done", "error", "state", "starts", "visible", "logits", "hidden", "attention", "hooked_target_logprobs", "effects", "stopped_by")

@@ -59,6 +59,21 @@ class BackendStub:
                 request_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
                 response_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.HasAdapter = channel.unary_unary(
+                '/tartlet.backend.Backend/HasAdapter',
+                request_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+                response_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Found.FromString,
+                _registered_method=True)
+        self.PutAdapter = channel.stream_unary(
+                '/tartlet.backend.Backend/PutAdapter',
+                request_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+                response_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Empty.FromString,
+                _registered_method=True)
+        self.PutWeights = channel.stream_stream(
+                '/tartlet.backend.Backend/PutWeights',
+                request_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+                response_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class BackendServicer:
@@ -96,6 +111,27 @@ class BackendServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def HasAdapter(self, request, context):
+        """A tenant's adapter goes by NAME@DIGEST, here in `path`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutAdapter(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutWeights(self, request_iterator, context):
+        """After the file comes a chunk without data. The backend answers once it has checked the file.
+        A last chunk then has the version, and the call ends when those weights are in use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BackendServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -123,6 +159,21 @@ def add_BackendServicer_to_server(servicer, server):
                     servicer.TakeSnapshot,
                     request_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.FromString,
                     response_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+            ),
+            'HasAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.HasAdapter,
+                    request_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.FromString,
+                    response_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Found.SerializeToString,
+            ),
+            'PutAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.FromString,
+                    response_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Empty.SerializeToString,
+            ),
+            'PutWeights': grpc.stream_stream_rpc_method_handler(
+                    servicer.PutWeights,
+                    request_deserializer=tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.FromString,
+                    response_serializer=tartlet__backend_dot_protocol_dot_backend__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -260,6 +311,87 @@ class Backend:
             '/tartlet.backend.Backend/TakeSnapshot',
             tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
             tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HasAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tartlet.backend.Backend/HasAdapter',
+            tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+            tartlet__backend_dot_protocol_dot_backend__pb2.Found.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tartlet.backend.Backend/PutAdapter',
+            tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+            tartlet__backend_dot_protocol_dot_backend__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tartlet.backend.Backend/PutWeights',
+            tartlet__backend_dot_protocol_dot_backend__pb2.Chunk.SerializeToString,
+            tartlet__backend_dot_protocol_dot_backend__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,7 @@ class Scheduler:
         self.requests: dict[Request, None] = {}  # In the order of arrival.
         self.changed: dict[Request, None] = {}  # Those with results that are due to be sent.
         self.steps = self.computed_tokens = self.cached_tokens = 0
+        self.weights_version = 0
         self.metrics = Metrics()
         self.count_slots: CountSlots = Slots(budget.readouts)
         self.tenants: dict[str, Tenant] = {}
@@ -102,6 +103,13 @@ class Scheduler:
         if not request.done:
             self.fail(request, "cancelled", "the work was cancelled.")
         self.changed.pop(request, None)
+
+    def note_new_weights(self, version: int) -> None:
+        """With no step in flight."""
+        self.weights_version = version
+        self.pool.cache.clear()
+        for sequence in self.pool.sequences:
+            sequence.note_new_weights()
 
     def new_step(self) -> Step:
         parts = self._decode_rows, self.count_slots, self.budget

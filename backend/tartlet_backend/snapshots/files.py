@@ -81,6 +81,9 @@ class SnapshotFiles:
         self._dtype = dtype
         self._fingerprint = fingerprint(config, weights, dtype)
 
+    def set_weights(self, digest: str) -> None:
+        self._fingerprint["weights"] = digest
+
     def save(self, order: pb.Save, data: list[Tensor]) -> None:
         state = order.state
         path = self._spool.locate(order.path)
@@ -196,11 +199,15 @@ class SnapshotFiles:
     def _fingerprint_with(self, variant: pb.Variant) -> dict[str, str]:
         parts = self._fingerprint.copy()
         if variant.adapter:
-            parts["adapter"] = self._adapters.get(variant.adapter, "not served")
+            parts["adapter"] = self._adapter_digest(variant.adapter) or "not served"
         if variant.steering:
             vectors = (b"%d:%s" % pair for pair in sorted(variant.steering.items()))
             parts["steering"] = xxhash.xxh3_128_hexdigest(b"".join(vectors))
         return parts
+
+    def _adapter_digest(self, name: str) -> str | None:
+        """An upload has it in its name. The worker asks the daemon whether the tenant has that."""
+        return name.partition("@")[2] or self._adapters.get(name)
 
     def _read_variant(self, name: str, metadata: dict[str, str]) -> pb.Variant:
         try:
@@ -224,7 +231,7 @@ class SnapshotFiles:
         except (ValueError, TypeError, RecursionError):
             raise snapshot.damaged(name, "its fingerprint can't be read") from None
         differing = [str(part) for part in ours | theirs if ours.get(part) != theirs.get(part)]
-        if variant.adapter and variant.adapter not in self._adapters and not differing:
+        if variant.adapter and not self._adapter_digest(variant.adapter) and not differing:
             differing = ["adapter"]
         if differing:
             raise TartletError(

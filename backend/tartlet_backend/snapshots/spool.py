@@ -15,7 +15,7 @@ STALE_SECONDS = 600  # After which nobody will come for a file.
 class Spool:
     def __init__(self, folder: Path, shares_disk: bool) -> None:
         """Only a backend that `shares_disk` with its daemon takes a path outside the folder."""
-        self._folder = folder
+        self.folder = folder
         self._shares_disk = shares_disk
 
     def locate(self, path: str) -> Path:
@@ -23,11 +23,11 @@ class Spool:
             return Path(path)
         if not re.fullmatch(r"[\w-]+/\w+", path.removesuffix(snapshot.SUFFIX)):
             raise TartletError("denied", "this backend takes no path from a daemon.")
-        for file in self._folder.glob("*/*"):
+        for file in self.folder.glob("*/*"):
             with suppress(FileNotFoundError):
                 if time.time() - file.stat().st_mtime > STALE_SECONDS:
                     file.unlink()
-        return self._folder / path
+        return self.folder / path
 
     @contextmanager
     def using_up(self, path: str) -> Iterator[Path]:

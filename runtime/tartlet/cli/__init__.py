@@ -5,7 +5,19 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from tartlet.cli import backend, bench, build, check, keys, manage, new, run, serve, snapshots
+from tartlet.cli import (
+    adapters,
+    backend,
+    bench,
+    build,
+    check,
+    keys,
+    manage,
+    new,
+    run,
+    serve,
+    snapshots,
+)
 from tartlet.cli import map as map_
 from tartlet.cli.options import Parser
 from tartlet.client.output import print_error
@@ -18,7 +30,8 @@ def make_parser() -> Parser:
     parser = Parser(prog="tartlet", description="Runs small programs beside a language model.")
     parser.add_argument("--version", action="version", version=version("tartlet"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, map_, serve, backend, new, build, manage, bench, check, snapshots, keys):
+    of_data = adapters, snapshots, keys
+    for module in (run, map_, serve, backend, new, build, manage, bench, check, *of_data):
         module.add_commands(commands)
     return parser
 

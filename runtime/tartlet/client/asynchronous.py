@@ -9,6 +9,7 @@ from typing import Any, Self
 import httpx
 
 from tartlet.client.common import BaseClient, BaseRun, Event, Inferlet, parse_event, result_of
+from tartlet.client.tensor_files import TensorFile, adapter_file, weights_file
 from tartlet.program import is_path
 
 
@@ -41,6 +42,23 @@ class AsyncClient(BaseClient):
         state = await self._send(self._request("GET", "runs", id))
         return AsyncRun(self, self._events(self._events_request(id, cursor)))._resume(state, cursor)
 
+    async def upload_adapter(
+        self, name: str, source: Any, config: Any = None, model: str | None = None
+    ) -> str:
+        file = await asyncio.to_thread(adapter_file, source, config)
+        return str((await self._put(file, model, "adapters", name))["ref"])
+
+    async def adapters(self) -> list[dict[str, Any]]:
+        return list((await self._send(self._request("GET", "adapters")))["adapters"])
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._send(self._request("DELETE", "adapters", name))
+
+    async def update_weights(self, source: Any, model: str | None = None) -> int:
+        file = await asyncio.to_thread(weights_file, source)
+        model = model or self._options.get("model")
+        return int((await self._put(file, model, "weights"))["weights_version"])
+
     async def status(self) -> dict[str, Any]:
         return dict(await self._send(self._request("GET", "status")))
 
@@ -57,6 +75,13 @@ class AsyncClient(BaseClient):
         if is_path(inferlet):
             return str((await self._send(self._file_request("POST", inferlet)))["ref"])
         return str(inferlet)
+
+    async def _put(self, file: TensorFile, model: str | None, *path: str) -> Any:
+        params = {} if model is None else {"model": model}
+        headers = {"Content-Length": str(file.size)}
+        content = _InThreads(file)
+        request = self._request("PUT", *path, content=content, params=params, headers=headers)
+        return await self._send(request)
 
     async def _send(self, request: httpx.Request) -> Any:
         with self._reaching():
@@ -124,3 +149,15 @@ class AsyncRun(BaseRun):
 
     async def __aexit__(self, *_: object) -> None:
         await self._events.aclose()
+
+
+class _InThreads:
+    """It can be sent again after a 429, which a generator could not."""
+
+    def __init__(self, file: TensorFile) -> None:
+        self._file = file
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = iter(self._file)
+        while chunk := await asyncio.to_thread(next, chunks, b""):
+            yield chunk

@@ -8,6 +8,7 @@ from typing import Any, Self
 import httpx
 
 from tartlet.client.common import BaseClient, BaseRun, Event, Inferlet, parse_event, result_of
+from tartlet.client.tensor_files import TensorFile, adapter_file, weights_file
 from tartlet.program import is_path
 
 
@@ -40,6 +41,27 @@ class Client(BaseClient):
         state = self._ask("GET", "runs", id)
         return Run(self, self._events(self._events_request(id, cursor)))._resume(state, cursor)
 
+    def upload_adapter(
+        self, name: str, source: Any, config: Any = None, model: str | None = None
+    ) -> str:
+        """Stores a PEFT folder or model, or tensors with their `config`. Returns NAME@DIGEST."""
+        file = adapter_file(source, config)
+        return str((self._put(file, model, "adapters", name))["ref"])
+
+    def adapters(self) -> list[dict[str, Any]]:
+        """The tenant's uploads, each in its newest version."""
+        return list((self._send(self._request("GET", "adapters")))["adapters"])
+
+    def remove_adapter(self, name: str) -> None:
+        """Contexts and snapshots that use it keep their version."""
+        self._send(self._request("DELETE", "adapters", name))
+
+    def update_weights(self, source: Any, model: str | None = None) -> int:
+        """From a folder, or from pairs of a name and a tensor. Returns the new version."""
+        file = weights_file(source)
+        model = model or self._options.get("model")
+        return int((self._put(file, model, "weights"))["weights_version"])
+
     def status(self) -> dict[str, Any]:
         return dict(self._ask("GET", "status"))
 
@@ -59,6 +81,13 @@ class Client(BaseClient):
 
     def _ask(self, method: str, *path: str, **more: Any) -> Any:
         return self._send(self._request(method, *path, **more))
+
+    def _put(self, file: TensorFile, model: str | None, *path: str) -> Any:
+        params = {} if model is None else {"model": model}
+        headers = {"Content-Length": str(file.size)}
+        content = file
+        request = self._request("PUT", *path, content=content, params=params, headers=headers)
+        return self._send(request)
 
     def _send(self, request: httpx.Request) -> Any:
         with self._reaching():

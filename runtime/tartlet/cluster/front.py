@@ -68,9 +68,7 @@ class Front:
     async def _pass_on(self, request: Request) -> Response:
         path = request.scope["path"]
         caller = request.scope.get("caller")
-        if request.method == "PUT" and path.startswith("/v1/snapshots/"):
-            space = self._settings.of(request.scope["caller"].tenant).snapshot_space << 20
-            request.scope["streamed_up_to"] = space, "--snapshot-space"
+        if http.allow_streaming(request, self._settings):
             return self._relay(request, await self._to_any(request, [], _Upload(request), {}))
         body = await request.body() if caller else b""
         if found := re.match("/v1/runs/([^/]+)", path):

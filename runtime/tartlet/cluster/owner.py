@@ -17,7 +17,7 @@ from tartlet.errors import TartletError
 FORGET_SECONDS = 15  # A replica that is silent for so long is gone.
 PATIENCE_SECONDS = 120  # For the owner to come back.
 # Their answers depend on whether an earlier try has taken effect.
-NOT_REPEATABLE = ("delete", "compare_and_set", "remove")
+NOT_REPEATABLE = ("delete", "compare_and_set", "remove", "accept")
 
 
 class Peer(NamedTuple):

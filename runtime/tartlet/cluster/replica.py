@@ -27,6 +27,8 @@ TAG_LENGTH = 8
 LEASE_HEADER = "tartlet-lease"
 KEYED_HEADER = "tartlet-keyed"  # The front has seen that the cluster has keys.
 PUBLISH_HEADER = "tartlet-publish"
+WEIGHTS_HEADER = "tartlet-weights"  # There are new ones, for the model that the body names.
+WEIGHTS_SECONDS = 3600
 ARRIVAL_SECONDS = PUBLISH_SECONDS = 10
 
 
@@ -44,6 +46,9 @@ class Replica:
         self._keyring = keyring = Keyring(members)
         backends = backends_of(settings, shares_disk=False)
         self._daemon = Daemon(settings, data_of(owner), self._topics, backends, tag)
+        self._daemon.weights.tell_others = lambda model: members.ask_all(
+            "POST", "/", {WEIGHTS_HEADER: "1"}, json.dumps(model), WEIGHTS_SECONDS
+        )
         self._app = create_app(self._daemon, keyring)
         serving = server.serving(self._daemon, self._answer, keyring, listener)
         await self._parts.enter_async_context(serving)
@@ -82,6 +87,10 @@ class Replica:
         if PUBLISH_HEADER in request.headers:
             count = await Topics.publish(self._topics, *await request.json())
             return await Response(str(count))(scope, receive, send)
+        if WEIGHTS_HEADER in request.headers:
+            if backend := self._daemon.backends.get(await request.json()):
+                await self._daemon.weights.follow(backend)
+            return await Response()(scope, receive, send)
         # Even while the owner is away, a tenant's request must not run as the default tenant's.
         self._keyring.required |= KEYED_HEADER in request.headers
         self._arrived.add(token := request.headers.get(LEASE_HEADER, ""))

@@ -44,6 +44,12 @@ class Settings:
     adapter: tuple[str, ...] = _setting(
         (), values.adapters, "NAME=FOLDER", "a LoRA adapter in PEFT's format; repeatable"
     )
+    adapter_rank: int | None = _setting(
+        None,
+        whole(0, 512),
+        "N",
+        "the highest rank of an uploaded adapter; by default 64 on a CPU and 16 on a GPU",
+    )
     generation_defaults: bool = _setting(
         False, switch, "", "a model's own sampling defaults serve requests that leave them out"
     )
@@ -113,7 +119,7 @@ class Settings:
         platformdirs.user_data_dir("tartlet"),
         matching(".+", "a path"),
         "DIR",
-        "holds uploads, snapshots, the store, responses and the keys",
+        "holds uploads, adapters, new weights, snapshots, the store, responses and the keys",
     )
     guest_memory: int = _setting(256, whole(1, 4096), "MIB", "the memory of one guest")
     guest_cpu: float = _setting(
@@ -151,6 +157,7 @@ class Settings:
     upload_size: int = _setting(64, whole(1, 900), "MIB", "the size of an upload or a request")
     upload_space: int = _setting(1024, whole(0), "MIB", "all versions of a tenant's uploads")
     snapshot_space: int = _setting(16384, whole(0), "MIB", "all snapshots of a tenant")
+    adapter_space: int = _setting(4096, whole(0), "MIB", "all versions of a tenant's adapters")
     response_space: int = _setting(
         1024, whole(0), "MIB", "a tenant's stored responses; the oldest make room for a new one"
     )
@@ -233,6 +240,7 @@ QUOTAS = (
     "upload_space",
     "store_space",
     "snapshot_space",
+    "adapter_space",
     "response_space",
     "response_ttl",
 )

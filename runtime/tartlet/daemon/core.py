@@ -17,9 +17,11 @@ from tartlet.daemon.runs.family import Family
 from tartlet.daemon.runs.records import Record, Records
 from tartlet.daemon.runs.replies import ReplyQueue
 from tartlet.daemon.runs.run_log import log_run
+from tartlet.daemon.services.adapters import ServedAdapters
 from tartlet.daemon.services.fetch import Fetcher
 from tartlet.daemon.services.session import Session
 from tartlet.daemon.services.topics import Topics
+from tartlet.daemon.services.weights import ServedWeights
 from tartlet.daemon.storage.data import Data
 from tartlet.daemon.supervisor.backend import Backend
 from tartlet.daemon.supervisor.locations import backends_of
@@ -50,11 +52,15 @@ class Daemon:
         topics: Topics | None = None,
         backends: list[Backend] | None = None,
         id_prefix: str = "",
+        is_private: bool = False,
     ) -> None:
         """By default, all its parts are its own. `id_prefix` starts the ids of its runs."""
         self.settings = settings
         self._id_prefix = id_prefix
-        self.data = data or Data.open(settings)
+        self.data = data or Data.open(settings, is_private)
+        self.is_private = is_private
+        self.adapters = ServedAdapters(self.data.adapters, self.reach)
+        self.weights = ServedWeights(self.data.weights)
         self.topics = topics or Topics()
         self.catalog = Catalog(settings, self.data.uploads, self._describe)
         self.records = Records(settings)
@@ -77,8 +83,10 @@ class Daemon:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters once guests can be described. The models may still be loading."""
-        tasks = [asyncio.create_task(b.supervise(self.workers)) for b in self._backends]
-        tasks.append(asyncio.create_task(self._trim_buffers()))
+        chores = [b.supervise(self.workers, self.weights.restore) for b in self._backends]
+        chores += [self._trim_buffers(), self.adapters.keep_sweeping(self._backends)]
+        chores += [self.weights.keep_following(backend) for backend in self._backends]
+        tasks = list(map(asyncio.create_task, chores))
         try:
             async with self.workers.running():
                 yield

@@ -57,7 +57,7 @@ async def _serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop)
-    daemon = Daemon(settings)
+    daemon = Daemon(settings, is_private=private)
     try:
         async with serving(daemon, create_app(daemon, keyring), keyring, listener):
             if not private:

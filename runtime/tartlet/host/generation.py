@@ -29,6 +29,11 @@ class Steps(NamedTuple):
     finished: bool
 
 
+class VersionedSteps(NamedTuple):
+    steps: Steps
+    weights_versions: list[int]
+
+
 class Generation(Work):
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence)
@@ -115,6 +120,10 @@ class Generation(Work):
             past=sequence.hooks.past_for(length - 1),
         )
 
+    def read_versioned(self) -> VersionedSteps:
+        versions = self._loop.versions if self._loop else []
+        return VersionedSteps(self.read(), versions if any(versions) else [])
+
     def read(self) -> Steps:
         if not (loop := self._loop):
             raise invalid("the generation has not been started.")
@@ -136,6 +145,7 @@ class Generation(Work):
         loop.unread = pb.Progress()
         texts = loop.texts
         loop.texts = []
+        loop.versions = []
         self._last_read = steps
         tokens = steps.tokens[:]
         self.run.ready.pop(self._ticket, None)
@@ -209,6 +219,7 @@ class Generation(Work):
         assert loop
         before = len(loop.texts)
         loop.take(progress)
+        loop.versions += [self._link.weights_version] * (len(loop.texts) - before)
         if (more := len(loop.texts) // PAGE_SIZE - len(self._unread_pages)) > 0:
             try:
                 self._unread_pages += self._sequence.layout.holdings.take(more)
@@ -238,6 +249,7 @@ class _Loop:
         self._decoder = decoder
         self.unread = pb.Progress()
         self.texts: list[str] = []
+        self.versions: list[int] = []  # Of the weights, for each text.
         self.reason = None if steps else "length"
         self.stop_hook: str | None = None
         self.failure: TartletError | None = None

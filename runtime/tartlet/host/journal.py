@@ -73,6 +73,7 @@ class Replay:
     def __init__(self, link: Link, run: int, arrays: Iterable[str] = ()) -> None:
         """`arrays` are the digests of those that the run still has."""
         self.arrays = frozenset(arrays)
+        self.adapters: set[str] = set()  # Those that its sequences have.
         self._link = link
         self._run = run
         self._at_forks: dict[Journal, int] = {}  # A sequence as it was after that entry.

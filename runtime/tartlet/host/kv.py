@@ -2,12 +2,14 @@
 
 import math
 from array import array
+from asyncio import Future
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 from tartlet.errors import TartletError, invalid
 from tartlet.files import json_size
+from tartlet.host import adapters
 from tartlet.host.allowance import Portion
 from tartlet.host.capacity import check_fits, check_position
 from tartlet.host.holdings import HeldLayout
@@ -17,14 +19,13 @@ from tartlet.host.journal import (
     LISTED_BYTES,
     Change,
     Journal,
-    Replay,
     appending,
     changing_hooks,
     extended,
 )
 from tartlet.host.link import HEAVY_WEIGHT, Link
 from tartlet.host.models import Model
-from tartlet.host.run import Resource, Run
+from tartlet.host.run import Resource, Run, may_block
 from tartlet.host.sampling import Grammar
 from tartlet.host.transfers import Loading, PendingSequence, Saving, Transfer
 from tartlet.naming import check_kv_name
@@ -110,20 +111,24 @@ class Sequence(Resource):
     def tokens(self) -> list[int]:
         return self.history.tolist()
 
+    def is_plain(self) -> bool:
+        return self.layout.recomputable_prefix >= len(self.history)
+
     def set_priority(self, priority: int) -> None:
         self._configure(priority=min(priority, self.run.settings.max_priority))
 
     def set_prefix_cache(self, enabled: bool) -> None:
         self._configure(prefix_cache=enabled)
 
-    def set_adapter(self, name: str) -> None:
-        adapters = self.link.info.adapters
-        if name not in adapters:
-            served = ", ".join(sorted(adapters)) or "none; see --adapter"
-            raise TartletError("not-found", f"there is no adapter {name!r}. Served: {served}.")
-        if adapters[name]:
-            raise invalid(f"the adapter {name} is not for {self.link.name}: {adapters[name]}.")
-        self._vary(pb.Variant(adapter=name, steering=self.variant.steering))
+    @may_block
+    def set_adapter(self, name: str) -> Future[None] | None:
+        def use(exact: str) -> None:
+            self._vary(pb.Variant(adapter=exact, steering=self.variant.steering))
+
+        return adapters.resolve(self.run.services, self.link, name, use)
+
+    def adapter(self) -> str | None:
+        return self.variant.adapter or None
 
     def set_steering(self, layer: int, vector: list[float]) -> None:
         self.link.require(Feature.RESIDUAL)
@@ -285,9 +290,12 @@ class Sequence(Resource):
     def restore(self, link: Link) -> None:
         if link is not self.link:
             return
-        is_plain = self.layout.recomputable_prefix >= len(self.history)
+        is_plain = self.is_plain()
         options = {"priority": self.run.priority, "prefix_cache": True} | self._options
-        replay = self.run.replay or Replay(link, self.run.number_in(link))
+        replay = self.run.replay
+        if not replay:
+            with self.run.replaying(link):
+                return self.restore(link)
         has_arrays = self._journal and self._journal.arrays <= replay.arrays
         self.lost = not (is_plain or (has_arrays and link.may_replay))
         if self.lost:
@@ -297,6 +305,7 @@ class Sequence(Resource):
             replay.play_plain(self._as_plain_history(), self.id, options)
         elif self._journal:
             replay.play(self._journal, self.id, options)
+        replay.adapters.add(self.variant.adapter)
         if self._grammar:
             grammar, start = self._grammar
             self._send(configure={"sequence": self.id, "grammar": grammar, "grammar_start": start})
@@ -325,6 +334,11 @@ class Sequence(Resource):
         if not state.recomputable:
             self.layout.end_recomputable(0)
         self.compacted = state.compacted
+
+    def compute_anew(self) -> None:
+        """Lets go of its KV. It is `lost` if that can't be computed again."""
+        self._send(drop=self.id)
+        self.restore(self.link)
 
     def add_generated(self, tokens: list[int], were_fed: list[bool]) -> None:
         """For tokens that the backend has. Only it knows the vectors that hooks have fed."""

@@ -51,6 +51,7 @@ class Link:
         self.template = ChatTemplate(info.name, info.chat_templates, info.special_tokens)
         self.chat = ChatEncoder(self.codec, self.template, self.bos)
         self.ids = itertools.count(1)
+        self.weights_version = 0  # As of the last frame.
         self.shares_disk = True  # The backend reaches the data folder.
         self.rebuilders: dict[int, Callable[[], None]] = {}  # By the number of a run.
         # The protocol's names of those that nothing refers to. The collector adds them at any time.
@@ -137,6 +138,7 @@ class Link:
             self._transmit(frame)
 
     def receive(self, results: pb.Results) -> None:
+        self.weights_version = results.weights_version
         self._dispatch(results)
         if results.busy != self.busy:
             self.busy = results.busy

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tartlet.errors import TartletError, invalid
 from tartlet.files import json_size, parse_json
+from tartlet.host import adapters
 from tartlet.host.link import Link
 from tartlet.host.run import INLINE_BYTES, Resource, Run, may_block
 from tartlet.naming import find_model
@@ -63,8 +64,12 @@ class Model(Resource):
     def heads(self) -> int:
         return self.link.info.heads
 
-    def adapters(self) -> list[str]:
-        return sorted(name for name, misfit in self.link.info.adapters.items() if not misfit)
+    @may_block
+    def adapters(self) -> list[str] | Future[list[str]]:
+        return adapters.names(self.run.services, self.link)
+
+    def weights_version(self) -> int:
+        return self.link.weights_version
 
     def page_size(self) -> int:
         return self.link.info.page_size

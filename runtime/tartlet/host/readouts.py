@@ -50,7 +50,7 @@ class Reader(Resource):
         self._sampler: pb.Sampler | None = None
         self._top = 0
         self._entropy = False
-        self._id = self._ticket = 0
+        self._id = self._ticket = self._weights_version = 0
         self._running = False
         self._result: pb.Progress | None = None
         self._error: TartletError | None = None
@@ -83,6 +83,9 @@ class Reader(Resource):
 
     def entropies(self) -> list[float]:
         return self._finished().entropies[:]
+
+    def weights_version(self) -> int:
+        return self._weights_version
 
     def drop(self) -> None:
         super().drop()
@@ -122,6 +125,7 @@ class Reader(Resource):
             self._error = TartletError(progress.error.kind, progress.error.message)
         else:
             self._result = progress
+            self._weights_version = self._link.weights_version
             self.run.generated_tokens += len(progress.tokens)
         self.run.signal(self._ticket)
 

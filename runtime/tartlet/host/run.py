@@ -4,7 +4,8 @@ import asyncio
 import codecs
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -12,6 +13,7 @@ from tartlet.config import Settings
 from tartlet.errors import TartletError
 from tartlet.events import EVENT_OVERHEAD
 from tartlet.files import json_size
+from tartlet.host import adapters
 from tartlet.host.allowance import Allowance
 from tartlet.host.holdings import Holdings
 from tartlet.host.journal import JOURNAL_MIB, Replay
@@ -157,6 +159,19 @@ class Run:
             self._open(link)
         return self._backend_runs[link]
 
+    @contextmanager
+    def replaying(self, link: Link) -> Iterator[None]:
+        """Within it, sequences can be made anew in the backend."""
+        arrays = (upload.digest for upload in self.uploads if upload.link is link)
+        self.replay = replay = Replay(link, number := self.number_in(link), arrays)
+        try:
+            yield
+        finally:
+            self.replay = None
+        replay.finish()
+        for ref in replay.adapters:
+            adapters.fetch(self.services, link, number, ref, lambda error: None)
+
     def holdings(self, link: Link) -> Holdings:
         if link not in self._holdings:
             self._holdings[link] = Holdings(link, self.settings.guest_tokens)
@@ -224,14 +239,11 @@ class Run:
 
     def _rebuild(self, link: Link) -> None:
         self._open(link)
-        uploads = [upload for upload in self.uploads if upload.link is link]
-        for upload in uploads:
+        for upload in [upload for upload in self.uploads if upload.link is link]:
             upload.restore(link)
-        self.replay = Replay(link, self._backend_runs[link], (each.digest for each in uploads))
-        for resource in (resources := list(self.resources)):
-            resource.restore(link)
-        self.replay.finish()
-        self.replay = None
+        with self.replaying(link):
+            for resource in (resources := list(self.resources)):
+                resource.restore(link)
         for resource in resources:
             if resource.alive:
                 resource.resume(link)

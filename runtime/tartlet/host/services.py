@@ -9,12 +9,13 @@ import asyncio
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from tartlet.config import Settings
 from tartlet.errors import TartletError
 from tartlet.files import json_size
 
+T = TypeVar("T")
 Listener = Callable[[str, Any, int], None]  # Takes a reply's type, value and cost.
 REQUEST_OVERHEAD = 1024  # About what the daemon spends on a request, besides its text.
 
@@ -29,6 +30,28 @@ class Services:
         self._unanswered: dict[int, int] = {}  # Sizes.
         self._reserved = 0
         self._used = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self._send is not None
+
+    def ask_and_wait(
+        self, method: str, arguments: dict[str, Any], then: Callable[[str], T]
+    ) -> T | asyncio.Future[T]:
+        """For a host function that `may_block`. Its result is what `then` makes of the answer."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        def hear(type: str, value: Any, cost: int) -> None:
+            self.release(cost)
+            if future.done():
+                return
+            try:
+                future.set_exception(value) if type == "error" else future.set_result(then(value))
+            except TartletError as error:
+                future.set_exception(error)
+
+        self.ask(method, arguments, hear)
+        return future
 
     def ask(self, method: str, arguments: dict[str, Any], listener: Listener) -> int:
         """The listener gets each reply, with errors as `TartletError`s."""

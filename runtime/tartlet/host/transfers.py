@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tartlet.errors import TartletError
-from tartlet.host import trace
+from tartlet.errors import TartletError, invalid
+from tartlet.host import adapters, trace
 from tartlet.host.link import HEAVY_WEIGHT, Link
 from tartlet.host.run import Run
 from tartlet.host.runtime import Pending
 from tartlet.naming import snapshot_path
+from tartlet_backend.protocol import STALE
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.snapshot import SUFFIX
 
@@ -22,10 +23,13 @@ class Sequence(trace.Sequence, Protocol):
 
     def become(self, result: pb.Progress) -> None: ...
 
+    def compute_anew(self) -> None: ...
+
     def drop(self) -> None: ...
 
 
 Make = Callable[[], Sequence]
+MOST_RECOMPUTATIONS = 3  # While newer weights keep coming.
 
 
 class Transfer(Pending):
@@ -45,7 +49,9 @@ class Transfer(Pending):
         self._link.weight += HEAVY_WEIGHT
         if run.trace:
             run.trace.begin(self, self._kind)
-        self._begin({"id": self._id, "sequence": self._sequence.id} | order)
+        self._forward = {"id": self._id, "sequence": self._sequence.id} | order
+        self._recomputations = 0
+        self._begin()
 
     def take(self) -> Any:
         if self._result is None:
@@ -68,8 +74,25 @@ class Transfer(Pending):
                 link.fail(self._id, link.kv_lost("the KV that this work was to move"))
             link.resubmit(self._id)
 
-    def _begin(self, forward: dict[str, Any]) -> None:
-        self._link.submit(forward, self._receive)
+    def _begin(self) -> None:
+        self._link.submit(self._forward, self._hear)
+
+    def _hear(self, progress: pb.Progress) -> None:
+        """The backend neither saves nor shares KV of older weights."""
+        if progress.error.kind != STALE:
+            return self._receive(progress)
+        self._recomputations += 1
+        if self._recomputations > MOST_RECOMPUTATIONS:
+            message = "the model's weights keep changing while this is computed. Try again."
+            return self._receive(_failed(TartletError("busy", message)))
+        self._sequence.compute_anew()
+        if self._sequence.lost:
+            message = (
+                f"the weights of {self._link.name} have changed since this context began, and its "
+                "KV was built in a way that can't be repeated. Make it anew."
+            )
+            return self._receive(_failed(invalid(message)))
+        self._begin()
 
     def _receive(self, progress: pb.Progress) -> None:
         try:
@@ -138,10 +161,20 @@ class Loading(PendingSequence):
             link.fail(self._id, link.kv_lost("the snapshot that it was loading"))
         super().resume(link)
 
-    def _begin(self, forward: dict[str, Any]) -> None:
+    def _begin(self) -> None:
         if self._link.shares_disk:
-            return super()._begin(forward)
-        self._ask_daemon("bring_snapshot", forward["load"], lambda: Transfer._begin(self, forward))
+            return super()._begin()
+        self._ask_daemon("bring_snapshot", self._forward["load"], super()._begin)
+
+    def _receive(self, progress: pb.Progress) -> None:
+        """The tenant must still have its adapter."""
+
+        def end(error: TartletError | None) -> None:
+            if self.alive:
+                Transfer._receive(self, _failed(error) if error else progress)
+
+        run = self.run.number_in(self._link)
+        adapters.fetch(self.run.services, self._link, run, progress.state.variant.adapter, end)
 
 
 def _path(run: Run, link: Link, name: str) -> str:

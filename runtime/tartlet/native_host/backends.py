@@ -49,6 +49,8 @@ async def attach(host: Host, endpoint: Endpoint, connections: ExitStack, shares_
         lambda: Link(stub.Describe(pb.Empty(), metadata=metadata), host.request_flush, frames.put)
     )
     link.shares_disk = shares_disk
+    status = await asyncio.to_thread(stub.GetStatus, pb.StatusRequest(), metadata=metadata)
+    link.weights_version = status.weights_version
     stream = stub.Connect(iter(frames.get, None), metadata=metadata)
 
     def read() -> None:

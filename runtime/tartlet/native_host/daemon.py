@@ -24,7 +24,7 @@ class NativeDaemon(Daemon):
             Backend(name, Elsewhere(endpoint, settings, host.links[name].shares_disk), settings)
             for name, endpoint in host.endpoints.items()
         ]
-        super().__init__(settings, backends=backends)
+        super().__init__(settings, backends=backends, is_private=True)
         self._sandbox = AsyncExitStack()
         self._sandbox_up: asyncio.Task[None] | None = None
 

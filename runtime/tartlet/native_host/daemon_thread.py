@@ -4,7 +4,8 @@ import asyncio
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tartlet.config import Settings
 from tartlet.errors import TartletError
@@ -14,6 +15,28 @@ from tartlet.native_host.host import Host
 
 if TYPE_CHECKING:
     from tartlet.native_host.daemon import NativeDaemon
+
+
+T = TypeVar("T")
+
+
+class _BlockingServices(Services):
+    """A native guest can't be suspended, so its thread waits, and its loop with it."""
+
+    def __init__(self, settings: Settings, send: Callable[[list[Any]], None]) -> None:
+        super().__init__(settings, send)
+        self.waiting: dict[int, SimpleQueue[list[Any]]] = {}  # By the number of a request.
+
+    def ask_and_wait(self, method: str, arguments: dict[str, Any], then: Callable[[str], T]) -> T:
+        assert self._send
+        self._used = True
+        replies = self.waiting[number := next(self._numbers)] = SimpleQueue()
+        self._send([number, method, arguments])
+        _, type, value, cost = replies.get()
+        self.release(cost)
+        if type == "error":
+            raise TartletError(**value)
+        return then(value)
 
 
 class DaemonThread:
@@ -42,7 +65,7 @@ class DaemonThread:
 
     def serve(self, run: Run) -> None:
         """Until this call the run has no services, like a guest that is only being described."""
-        run.services = Services(run.settings, partial(self._send, run))
+        run.services = _BlockingServices(run.settings, partial(self._send, run))
 
     def _send(self, run: Run, request: list[Any]) -> None:
         if not self._loop:
@@ -65,7 +88,7 @@ class DaemonThread:
         except Exception as error:
             if not isinstance(error, TartletError):
                 error = TartletError("internal", f"the daemon failed to start: {error!r}")
-            return self._host.post(run.services.receive, [number, "error", error.to_json(), 0])
+            return self._reply(run, [number, "error", error.to_json(), 0])
         door(request)
         if method == "close":
             del self._doors[run]
@@ -74,7 +97,12 @@ class DaemonThread:
         from tartlet.native_host.daemon import NativeDaemon  # Slow, and most runs never need it.
 
         self._daemon = self._daemon or NativeDaemon(self._settings, self._host)
-        post = self._host.post
-        reply = partial(post, run.services.receive)
-        log = partial(post, run.report, "log")
-        return self._daemon.admit(run.tenant, reply, log)
+        log = partial(self._host.post, run.report, "log")
+        return self._daemon.admit(run.tenant, partial(self._reply, run), log)
+
+    def _reply(self, run: Run, reply: list[Any]) -> None:
+        assert isinstance(run.services, _BlockingServices)
+        if waiting := run.services.waiting.pop(reply[0], None):
+            waiting.put(reply)
+        else:
+            self._host.post(run.services.receive, reply)

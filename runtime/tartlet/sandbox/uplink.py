@@ -28,6 +28,7 @@ class Uplink:
         self._shares_disk = shares_disk
         self._flush = flush
         self._up = False
+        self.least_weights_version = 0  # It never goes on with a backend that has older ones.
         self._task = asyncio.create_task(self._keep_connected())
 
     async def connected(self) -> None:
@@ -59,7 +60,10 @@ class Uplink:
         metadata = self._endpoint.metadata
         frames = asyncio.Queue[pb.Commands]()
         # Only an engine that runs answers this.
-        await stub.GetStatus(pb.StatusRequest(), metadata=metadata, wait_for_ready=True)
+        status = await stub.GetStatus(pb.StatusRequest(), metadata=metadata, wait_for_ready=True)
+        seen = self.link.weights_version if self.link else 0
+        if status.weights_version < max(seen, self.least_weights_version):
+            return  # The daemon is sending them.
         info = await stub.Describe(pb.Empty(), metadata=metadata)
         if not (link := self.link):
             link = self.link = await asyncio.to_thread(Link, info, self._flush, None)
@@ -78,6 +82,7 @@ class Uplink:
                 frames.put_nowait(part)
             weight = link.weight
 
+        link.weights_version = status.weights_version
         link.resume(transmit)
         self._up = True
         call = stub.Connect(metadata=metadata)

@@ -51,11 +51,14 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._keep_spare())
 
-    def attach(self, id: str, model: str, endpoint: list[Any], shares_disk: bool) -> None:
+    def attach(
+        self, id: str, model: str, endpoint: list[Any], shares_disk: bool, weights_version: int
+    ) -> None:
         """Answers once it is connected."""
         if model not in self._uplinks:
             flush = self._slicer.request_round
             self._uplinks[model] = Uplink(Endpoint(*endpoint), shares_disk, flush)
+        self._uplinks[model].least_weights_version = weights_version
         self._spawn(self._attach(id, self._uplinks[model]))
 
     def abandon(self, model: str, message: str) -> None:

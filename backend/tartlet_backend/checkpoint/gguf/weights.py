@@ -23,6 +23,8 @@ _LAYOUTS = {layout.name: layout for layout in FORMATS}
 
 
 class GgufWeights(Weights):
+    is_plain = False
+
     def __init__(self, header: Header, config: ModelConfig) -> None:
         architecture = header.settings["general.architecture"]
         self._tensors = header.tensors

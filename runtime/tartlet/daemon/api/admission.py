@@ -16,7 +16,7 @@ from tartlet.errors import overloaded
 
 MAX_DEPTH = 128
 BODIES_AT_ONCE = 16  # Of the largest size, for each tenant.
-_FILES = re.compile("/v1/(inferlets|snapshots)")  # All other bodies are JSON.
+_FILES = re.compile("/v1/(inferlets|snapshots|adapters|weights)")  # All other bodies are JSON.
 
 
 class Admission:

@@ -18,6 +18,7 @@ from tartlet.daemon.api.openai.tokenizing import tokenizer_routes
 from tartlet.daemon.api.page_routes import add_page_routes
 from tartlet.daemon.api.run_routes import run_routes
 from tartlet.daemon.api.snapshot_routes import snapshot_routes
+from tartlet.daemon.api.training_routes import training_routes
 from tartlet.daemon.auth.keyring import Keyring
 from tartlet.daemon.core import Daemon
 
@@ -43,6 +44,7 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
     app.include_router(run_routes(daemon))
     app.include_router(inferlet_routes(daemon.catalog))
     app.include_router(snapshot_routes(daemon.settings, daemon.data.snapshots))
+    app.include_router(training_routes(daemon))
     app.include_router(openai_routes(daemon))
     app.include_router(response_routes(daemon))
     app.include_router(tokenizer_routes(daemon))

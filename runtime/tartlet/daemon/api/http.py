@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tartlet.config import Settings
 from tartlet.errors import TartletError, invalid, passes_by_itself
 
 T = TypeVar("T")
@@ -37,6 +39,22 @@ def raw_body(media_type: str, schema: dict[str, str]) -> dict[str, Any]:
 
 
 FILE_BODY = raw_body("application/octet-stream", {"type": "string", "format": "binary"})
+
+
+def allow_streaming(request: Request, settings: Settings) -> bool:
+    """Whether this is an upload that is never in memory whole. If so, it gets its own limit."""
+    if request.method != "PUT" or "caller" not in request.scope:
+        return False
+    own = settings.of(request.scope["caller"].tenant)
+    limits = {
+        "/v1/snapshots/": (own.snapshot_space << 20, "--snapshot-space"),
+        "/v1/adapters/": (own.adapter_space << 20, "--adapter-space"),
+        "/v1/weights": (sys.maxsize, "the disk"),
+    }
+    for start, limit in limits.items():
+        if request.scope["path"].startswith(start):
+            request.scope["streamed_up_to"] = limit
+    return "streamed_up_to" in request.scope
 
 
 def answer(value: Any, status: int = 200) -> Response:

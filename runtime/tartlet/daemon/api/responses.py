@@ -103,6 +103,24 @@ class Snapshots(BaseModel):
     snapshots: list[Json]
 
 
+class Adapter(BaseModel):
+    name: str
+    digest: str
+    ref: str
+    bytes: int
+    models: list[str]
+    uploaded_at: float
+
+
+class Adapters(BaseModel):
+    adapters: list[Json]
+
+
+class Weights(BaseModel):
+    model: str
+    weights_version: int
+
+
 class Health(BaseModel):
     status: Literal["ok", "unavailable"]
 

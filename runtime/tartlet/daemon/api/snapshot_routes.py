@@ -6,8 +6,9 @@ from fastapi.responses import StreamingResponse
 from tartlet.config import Settings
 from tartlet.daemon.api import responses
 from tartlet.daemon.api.authentication import Who
-from tartlet.daemon.api.http import FILE_BODY, answer
-from tartlet.daemon.storage.snapshots import Snapshots, chunks_of, keep
+from tartlet.daemon.api.http import FILE_BODY, allow_streaming, answer
+from tartlet.daemon.storage.open_files import chunks_of
+from tartlet.daemon.storage.snapshots import Snapshots, keep
 
 FILE: responses.Responses = {200: {"content": {"application/octet-stream": {}}}}
 
@@ -31,8 +32,7 @@ def snapshot_routes(settings: Settings, snapshots: Snapshots) -> APIRouter:
     @router.put("/v1/snapshots/{name}", response_model=responses.Json, openapi_extra=FILE_BODY)
     async def import_snapshot(who: Who, name: str, request: Request) -> Response:
         """Stores an exported file, once its checksum holds."""
-        space = settings.of(who.tenant).snapshot_space << 20
-        request.scope["streamed_up_to"] = space, "--snapshot-space"
+        allow_streaming(request, settings)
         return answer(await keep(snapshots, who.tenant, name, request.stream()))
 
     @router.delete("/v1/snapshots/{name}", status_code=204)

@@ -11,10 +11,12 @@ from typing import Any, Protocol
 from tartlet import logs
 from tartlet.daemon.runs.family import Family
 from tartlet.daemon.runs.replies import ReplyQueue
+from tartlet.daemon.services.adapters import ServedAdapters
 from tartlet.daemon.services.fetch import Fetcher
 from tartlet.daemon.services.topics import Topics
 from tartlet.daemon.storage import snapshots
 from tartlet.daemon.storage.data import Data
+from tartlet.daemon.storage.open_files import chunks_of
 from tartlet.daemon.supervisor.backend import Backend
 from tartlet.errors import TartletError
 
@@ -28,6 +30,7 @@ class DaemonParts(Protocol):
     data: Data
     topics: Topics
     fetcher: Fetcher
+    adapters: ServedAdapters
 
     async def reach(self, model: str) -> Backend: ...
 
@@ -169,5 +172,11 @@ class Session:
         async with self._carrying:
             backend = await self._daemon.reach(model)
             handle, _ = await self._snapshots.begin_reading(self._tenant, name)
-            async with aclosing(snapshots.chunks_of(self._snapshots, handle)) as chunks:
+            async with aclosing(chunks_of(self._snapshots, handle)) as chunks:
                 await backend.put_snapshot(path, chunks)
+
+    async def _on_use_adapter(self, number: int, model: str, name: str) -> str:
+        return json.dumps(await self._daemon.adapters.use(self._tenant, model, name))
+
+    async def _on_adapter_names(self, number: int, model: str) -> str:
+        return json.dumps(await self._daemon.adapters.names(self._tenant, model))

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ import grpc
 from tartlet import logs
 from tartlet.config import Settings
 from tartlet.daemon.supervisor.backoff import Backoff
-from tartlet.errors import TartletError
+from tartlet.errors import TartletError, invalid
 from tartlet.text.template import ChatTemplate
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.backend_pb2_grpc import BackendStub
@@ -21,6 +21,9 @@ from tartlet_backend.protocol.endpoint import Endpoint
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 0.5
 DEATHS_TO_FAIL = 4  # In a row. From then on, runs are refused and no longer kept waiting.
+
+
+Prepare = Callable[["Backend"], Awaitable[None]]
 
 
 class Location(Protocol):
@@ -56,6 +59,8 @@ class Backend:
         self._patience = settings.hang_timeout
         self._stub: BackendStub | None = None
         self.info: pb.ModelInfo | None = None
+        self.weights_version = 0  # The newest that it is known to have had, in any life.
+        self.adapters_in_use: set[str] = set()  # As of its last answer.
         self._kernels = ""
         self._failure: TartletError | None = None
         self._loaded = asyncio.Event()
@@ -66,12 +71,12 @@ class Backend:
         assert self.info
         return ChatTemplate(self.name, self.info.chat_templates, self.info.special_tokens)
 
-    async def supervise(self, users: Users) -> None:
-        """Keeps it running until this is cancelled."""
+    async def supervise(self, users: Users, prepare: Prepare) -> None:
+        """Keeps it running until this is cancelled. Each life begins with `prepare`."""
         try:
             while True:
                 try:
-                    cause = await self._live(users)
+                    cause = await self._live(users, prepare)
                     started = True
                 except Exception as error:
                     if not isinstance(error, TartletError):
@@ -130,23 +135,54 @@ class Backend:
         if answer:
             status |= {"pages": counts(answer.pages), "sequences": counts(answer.sequences)}
             status |= {"steps": answer.steps, "computed_tokens": answer.computed_tokens}
+            status["weights_version"] = answer.weights_version
             if check:
                 status["problems"] = list(answer.problems)
             if tenants:
                 status["tenants"] = {name: counts(x) for name, x in sorted(answer.tenants.items())}
         return status
 
+    async def is_back(self) -> None:
+        """Returns once it is ready. Raises if the daemon has given up waiting for it."""
+        while self.state not in ("ready", "unresponsive"):
+            self.check()
+            await asyncio.sleep(0.02)
+
     async def put_snapshot(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        await self._put("PutSnapshot", path, chunks)
+
+    async def has_adapter(self, ref: str) -> bool:
+        """If so, it keeps it for a while."""
+        metadata = self.location.endpoint.metadata
         with self._carrying() as stub:
-            call = stub.PutSnapshot(metadata=self.location.endpoint.metadata)
+            return bool((await stub.HasAdapter(pb.Chunk(path=ref), metadata=metadata)).found)
+
+    async def put_adapter(self, ref: str, chunks: AsyncIterable[bytes]) -> None:
+        await self._put("PutAdapter", ref, chunks)
+
+    async def ask_weights_version(self) -> int:
+        with self._carrying() as stub:
+            metadata = self.location.endpoint.metadata
+            return int(
+                (await stub.GetStatus(pb.StatusRequest(), metadata=metadata)).weights_version
+            )
+
+    async def put_weights(
+        self, chunks: AsyncIterable[bytes], accept: Callable[[], Awaitable[int]]
+    ) -> None:
+        """`accept` is called once they have passed its checks, and gives their version."""
+        with self._carrying() as stub:
+            call = stub.PutWeights(metadata=self.location.endpoint.metadata)
             try:
-                await call.write(pb.Chunk(path=path))
-                async for data in chunks:
-                    await call.write(pb.Chunk(data=data))
-                await call.done_writing()
-                await call
-            except asyncio.InvalidStateError:  # It has ended early, and knows why.
-                await call
+                with suppress(asyncio.InvalidStateError):  # It has ended early, and knows why.
+                    async for data in chunks:
+                        await call.write(pb.Chunk(data=data))
+                    await call.write(pb.Chunk())
+                await call.read()
+                self.weights_version = version = await accept()
+                with suppress(asyncio.InvalidStateError):
+                    await call.write(pb.Chunk(weights_version=version))
+                await call.read()
             finally:
                 call.cancel()
 
@@ -156,6 +192,20 @@ class Backend:
             try:
                 async for chunk in call:
                     yield chunk.data
+            finally:
+                call.cancel()
+
+    async def _put(self, method: str, path: str, chunks: AsyncIterable[bytes]) -> None:
+        with self._carrying() as stub:
+            call = getattr(stub, method)(metadata=self.location.endpoint.metadata)
+            try:
+                await call.write(pb.Chunk(path=path))
+                async for data in chunks:
+                    await call.write(pb.Chunk(data=data))
+                await call.done_writing()
+                await call
+            except asyncio.InvalidStateError:  # It has ended early, and knows why.
+                await call
             finally:
                 call.cancel()
 
@@ -172,11 +222,13 @@ class Backend:
                 raise
             raise gone from None
         except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise invalid(str(error.details())) from None
             if error.code() != grpc.StatusCode.ABORTED:
                 raise gone from None
             raise TartletError("internal", f"the backend failed: {error.details()}") from None
 
-    async def _live(self, users: Users) -> str:
+    async def _live(self, users: Users, prepare: Prepare) -> str:
         """One life of it. Returns the cause of its death."""
         async with self.location.opened() as (stub, info):
             info.pool_pages = info.swap_pages = 0  # They follow the free memory.
@@ -190,8 +242,13 @@ class Backend:
             self._stub = stub
             self._kernels = kernels
             self.backoff.born()
+
+            async def attach() -> None:
+                await prepare(self)
+                await users.attach(self)
+
             watching = asyncio.create_task(self._watch(stub))
-            attaching = asyncio.create_task(users.attach(self))
+            attaching = asyncio.create_task(attach())
             try:
                 await asyncio.wait([watching, attaching], return_when=asyncio.FIRST_COMPLETED)
                 if attaching.done():
@@ -226,6 +283,8 @@ class Backend:
                     return f"it gave no answer for {self._patience:g} seconds (--hang-timeout)."
                 if code != grpc.StatusCode.OK:
                     break
+                if self.state == "ready":  # Before, its runs have not told it of their contexts.
+                    self.adapters_in_use = set((await probe).adapters_in_use)
                 self.state = "ready" if self.state == "unresponsive" else self.state
                 await asyncio.wait([ended], timeout=PROBE_SECONDS)
             self.state = "restarting" if self.state in ("ready", "unresponsive") else self.state

@@ -127,6 +127,5 @@ class Workers:
 
 
 async def _connect(worker: Worker, backend: Backend) -> None:
-    await worker.ask(
-        "attach", backend.name, backend.location.endpoint, backend.location.shares_disk
-    )
+    where = backend.location.endpoint, backend.location.shares_disk
+    await worker.ask("attach", backend.name, *where, backend.weights_version)

@@ -9,6 +9,8 @@ from tartlet.daemon.core import Daemon
 from tartlet.errors import TartletError
 from tartlet.naming import find_model
 
+Fitting = list[tuple[str, str]]  # Each model with each adapter that fits it.
+
 
 class Target(NamedTuple):
     model: str
@@ -24,7 +26,8 @@ class Target(NamedTuple):
 async def resolve(daemon: Daemon, tenant: str, name: str) -> Target:
     await daemon.loaded()
     try:
-        ref, model, adapter = _split(daemon, name)
+        plain = _split_plain(daemon, name)  # Most requests need no look at the uploads.
+        ref, model, adapter = plain or _split(daemon, name, await _adapters(daemon, tenant))
         technique = await daemon.catalog.find(tenant, ref) if ref else None
     except TartletError as error:
         if error.kind == "not-found":
@@ -53,32 +56,41 @@ async def all_names(daemon: Daemon, tenant: str) -> list[str]:
     ]
     models = list(daemon.backends)
     adapters = []
-    for model, adapter in _adapters(daemon):
+    for model, adapter in (fitting := await _adapters(daemon, tenant)):
         adapters.append(f"{model}+{adapter}")
         with suppress(TartletError):
-            if _split(daemon, adapter) == ("", model, adapter):
+            if _split(daemon, adapter, fitting) == ("", model, adapter):
                 adapters.append(adapter)
     return models + adapters + [f"{name}@{model}" for model in models for name in techniques]
 
 
-def _split(daemon: Daemon, name: str) -> tuple[str, str, str | None]:
-    """A folder's path may hold an @ or a +, and NAME@DIGEST holds an @. Models come first."""
+def _cuts(name: str) -> list[tuple[str, str]]:
+    """A folder's path may hold an @ or a +, and NAME@DIGEST holds an @."""
     parts = name.split("@")
     cuts = [("@".join(parts[:n]), "@".join(parts[n:])) for n in range(min(3, len(parts)))]
-    cuts.append(("@".join(parts[:-1]), parts[-1]))
-    served = list(daemon.backends)
-    for ref, rest in cuts:
+    return [*cuts, ("@".join(parts[:-1]), parts[-1])]
+
+
+def _split_plain(daemon: Daemon, name: str) -> tuple[str, str, None] | None:
+    for ref, rest in _cuts(name):
         with suppress(TartletError):
-            return ref, find_model(rest, served), None
-    for ref, rest in cuts:
-        if found := _with_adapter(daemon, rest):
+            return ref, find_model(rest, list(daemon.backends)), None
+    return None
+
+
+def _split(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, str, str | None]:
+    """Models come first."""
+    if plain := _split_plain(daemon, name):
+        return plain
+    for ref, rest in _cuts(name):
+        if found := _with_adapter(daemon, rest, fitting):
             return ref, *found
-    return cuts[-1][0], find_model(parts[-1], served), None
+    return ref, find_model(rest, list(daemon.backends)), None
 
 
-def _with_adapter(daemon: Daemon, name: str) -> tuple[str, str] | None:
+def _with_adapter(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, str] | None:
     base, plus, adapter = name.rpartition("+")
-    models = [model for model, each in _adapters(daemon) if each == adapter]
+    models = [model for model, each in fitting if each == adapter]
     if not plus:
         if len(models) > 1:
             message = f"the adapter {adapter} fits several models. Name one: {models[0]}+{adapter}."
@@ -89,20 +101,19 @@ def _with_adapter(daemon: Daemon, name: str) -> tuple[str, str] | None:
     except TartletError:
         return None
     if model not in models:
-        own = ", ".join(each for its, each in _adapters(daemon) if its == model) or "none"
+        own = ", ".join(each for its, each in fitting if its == model) or "none"
         raise TartletError("not-found", f"{model} has no adapter {adapter!r}. It has: {own}.")
     return model, adapter
 
 
-def _adapters(daemon: Daemon) -> list[tuple[str, str]]:
-    """Each model with each adapter that fits it."""
+async def _adapters(daemon: Daemon, tenant: str) -> Fitting:
     infos = {model: backend.info for model, backend in daemon.backends.items() if backend.info}
-    return [
-        (model, adapter)
-        for model, info in infos.items()
-        for adapter, misfit in sorted(info.adapters.items())
-        if not misfit
-    ]
+    fitting = []
+    for model, info in infos.items():
+        served = {adapter for adapter, misfit in info.adapters.items() if not misfit}
+        served.update(await daemon.adapters.names(tenant, model))
+        fitting += [(model, adapter) for adapter in sorted(served)]
+    return fitting
 
 
 def _takes_messages(inferlet: Inferlet) -> bool:

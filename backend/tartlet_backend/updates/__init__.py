@@ -1,0 +1,1 @@
+"""Adapters and weights that arrive while the backend serves."""
