@@ -16,6 +16,7 @@ import tiny
 from devices import GPU, needs_triton
 from driver import Driver
 from stand_in import work
+from tartlet.client.tensor_files import adapter_file, weights_file
 from tartlet_backend.check.comparison import compare
 from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.loading.checkpoint import Checkpoint
@@ -24,6 +25,9 @@ from tartlet_backend.loading.loader import load
 from tartlet_backend.plan import DeviceLost
 from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
+from tartlet_backend.updates.adapters import read_upload
+from tartlet_backend.updates.weights import Original, prepare
+from training import trained
 
 # The warnings are NumPy's, in Triton's interpreter.
 pytestmark = [needs_triton, pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -95,6 +99,32 @@ def test_all_work_gives_what_it_gives_on_a_cpu_and_never_waits(cuda, llama, adap
         assert (found.tokens, found.top_tokens) == (wanted.tokens, wanted.top_tokens)
         for field in ("logprobs", "sampled_logprobs", "target_logprobs", "entropies"):
             assert list(getattr(found, field)) == pytest.approx(getattr(wanted, field), abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def updates(llama, adapter, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("updates")
+    (folder / "adapter").write_bytes(b"".join(adapter_file(adapter.partition("=")[2], None)))
+    (folder / "weights").write_bytes(b"".join(weights_file(trained(llama).state_dict())))
+    return folder
+
+
+def test_an_upload_and_new_weights_keep_the_graphs(updates, cuda, llama, monkeypatch):
+    trust_the_kernels(monkeypatch)
+    found = []
+    for device, kernels in ("cuda", "fast"), ("cpu", "torch"):
+        driver, info = start(llama, device, kernels=kernels)
+        executor = driver.engine.executor
+        replay = executor.replay
+        prepare(updates / "weights", executor, Original(True, frozenset(), frozenset())).apply()
+        upload = read_upload(updates / "adapter", executor.decoder, info.adapter_rank)
+        driver.engine.adapters.add("a@0", upload)
+        driver.send(configure={"sequence": (new := driver.create()), "variant": {"adapter": "a@0"}})
+        driver.append(new, [5, 6, 7])
+        found += driver.finish(driver.generate(new, 3))
+        assert executor.replay is replay
+    assert len(found[0].tokens) == 3 and found[0].tokens == found[1].tokens
+    assert list(found[0].logprobs) == pytest.approx(found[1].logprobs, abs=1e-3)
 
 
 def test_a_large_copy_of_kv_goes_through_the_host(cuda, llama, monkeypatch):

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from test_control import TOKENS, assert_close, read
 
@@ -19,6 +18,7 @@ from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.checkpoint.weights import Weights, safetensors_entries
 from tartlet_backend.updates.adapters import read_upload
 from tartlet_backend.updates.weights import Original, prepare
+from training import trained
 
 PLAIN = Original(True, frozenset(), frozenset())
 
@@ -26,14 +26,6 @@ PLAIN = Original(True, frozenset(), frozenset())
 def written(file, path):
     path.write_bytes(b"".join(file))
     return path
-
-
-def trained(path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    torch.manual_seed(1)
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    return model.eval().requires_grad_(False)
 
 
 def expected(model):

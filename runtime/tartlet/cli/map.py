@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 HELP = {"-h", "--help"}
 # An inferlet of the first release may have one of these itself, and then it stays the inferlet's.
 ADDED_LATER = {
+    "--adapter-rank",
+    "--adapter-space",
     "--array-memory",
     "--context-length",
     "--generation-defaults",
