@@ -43,6 +43,7 @@ def serving(model: str, checkout: Path | None, *flags: str) -> Iterator[tartlet.
         env["PYTHONPATH"] = os.pathsep.join(str(checkout.resolve() / name) for name in folders)
     command = [sys.executable, "-P", "-m", "tartlet", "serve", "--port", "0", "--model", model]
     command += ["--dtype", "float32", "--workers", "1", "--kv-tokens", "4096", *flags]
+    command += ["--log-level", "warning"]
     with (
         TemporaryDirectory() as data,
         subprocess.Popen([*command, "--data-dir", data], stdout=subprocess.PIPE, env=env) as daemon,

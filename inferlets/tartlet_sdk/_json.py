@@ -53,7 +53,7 @@ def encode(value: Any, default: Callable[[Any], Any], **options: Any) -> str:
     first, *others = text.split(placeholder) if arrays else [text]
     parts = [first]
     for array, after in zip(arrays, others, strict=True):
-        parts += binascii.b2a_base64(array.tobytes(), newline=False).decode("ascii"), after
+        parts += array._to_base64(), after
     return "".join(parts)
 
 

@@ -1,6 +1,5 @@
 """One forward pass, with full control."""
 
-import binascii
 import math
 import warnings
 import weakref
@@ -9,7 +8,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from tartlet_sdk import _check, _loop, _wit
+from tartlet_sdk import _base64, _check, _loop, _wit
 from tartlet_sdk._errors import InvalidArgument
 from tartlet_sdk._fixed import Fixed
 from tartlet_sdk._graphs import records_of
@@ -104,7 +103,7 @@ class Pass:
         if embeddings is not None:
             width = sequence.model.hidden_size
             data = _embedding_bytes(embeddings, width)
-            once["embeddings_data"] = binascii.b2a_base64(data, newline=False).decode("ascii")
+            once["embeddings_data"] = _base64.encode(data)
             ids = ids or [_check.EMBEDDED] * (len(data) // (4 * width))
         if positions is not None:
             once["positions"] = _check.wholes(positions, "positions")
@@ -256,9 +255,10 @@ class Pass:
         model = self._sequence.model
 
         def read(kind: str, shapes: list[tuple[int, ...]]) -> None:
-            data = memoryview(binascii.a2b_base64(_wit.call(self._handle.data, kind)))
+            text = _wit.call(self._handle.data, kind)
             spans = pairwise(accumulate((4 * math.prod(shape) for shape in shapes), initial=0))
-            fill(results, kind, map(Array, (data[start:end] for start, end in spans), shapes))
+            parts = (_base64.Encoded.within(text, start, end) for start, end in spans)
+            fill(results, kind, map(Array, parts, shapes))
 
         if self._logits:
             read("logits", [(model.vocab_size,)] * len(indices))

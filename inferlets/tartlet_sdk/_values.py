@@ -2,12 +2,13 @@
 
 import math
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from importlib import import_module
 from types import NoneType
 from typing import Any, NoReturn
 
-from tartlet_sdk import _check, _data, _trace, _wit
+from tartlet_sdk import _base64, _check, _data, _trace, _wit
 from tartlet_sdk._trace import BOOL, FLOAT, INT, Node, Shape, dtype_of_number, mistake
 
 NO_NUMBERS = (
@@ -138,29 +139,42 @@ class Array(Operand, _wit.Immutable):
     def __init__(self, data: Any, shape: Iterable[int] | None = None, dtype: Any = FLOAT) -> None:
         dtype = _trace.dtype_named(dtype)
         item = _data.ITEM_BYTES[dtype]
-        if isinstance(data, bytes | bytearray) or getattr(data, "format", None) == "B":
-            packed = bytes(data)
-            found: Shape = (len(packed) // item,)
+        packed: bytes | _base64.Encoded
+        if isinstance(data, _base64.Encoded):
+            packed = data
+            found: Shape = (data.size // item,)
+        elif isinstance(data, bytes | bytearray) or getattr(data, "format", None) == "B":
+            packed = bytes(data).translate(_data.TRUTHS) if dtype == BOOL else bytes(data)
+            found = (len(packed) // item,)
             if len(packed) % item:
                 raise mistake(f"{len(packed):,} bytes are no whole number of {dtype}s.")
         elif isinstance(data, Array) and data.dtype == dtype:
-            packed = data._bytes
+            packed = data._encoded or data._bytes
             found = data.shape
         elif _are_rows(data, dtype):
-            packed = b"".join(row._bytes for row in data)
+            packed = _joined(data)
             found = (len(data), *data[0].shape)
         elif str(getattr(data, "dtype", "")) == dtype and hasattr(data, "tobytes"):  # NumPy's.
-            packed = data.tobytes()
+            packed = data.tobytes().translate(_data.TRUTHS) if dtype == BOOL else data.tobytes()
             found = tuple(data.shape)
         else:
             numbers, found = _data.flatten(data.tolist() if hasattr(data, "tolist") else data)
             packed = _data.pack(numbers, dtype)
-        if dtype == BOOL:
-            packed = packed.translate(_data.TRUTHS)
-        shape = found if shape is None else _data.resolve_shape(shape, len(packed) // item)
-        vars(self).update(_bytes=packed, dtype=dtype, shape=shape)
+        shape = found if shape is None else _data.resolve_shape(shape, math.prod(found))
+        vars(self).update(dtype=dtype, shape=shape)
+        vars(self)["_bytes" if isinstance(packed, bytes) else "_encoded"] = packed
 
-    _bytes: bytes
+    _encoded: _base64.Encoded | None = None  # As a pass gave it, until its numbers are needed.
+
+    @cached_property
+    def _bytes(self) -> bytes:
+        if encoded := self._encoded:
+            vars(self).update(_bytes=encoded.decode(), _encoded=None)
+        return bytes(vars(self)["_bytes"])
+
+    def _to_base64(self) -> str:
+        encoded = self._encoded
+        return encoded.alone() if encoded else _base64.encode(self._bytes)
 
     def tolist(self) -> Any:
         """Nested lists, or for a shape of () one number."""
@@ -218,6 +232,12 @@ def _are_rows(data: Any, dtype: str) -> bool:
     return all(
         isinstance(row, Array) and (row.dtype, row.shape) == (dtype, data[0].shape) for row in data
     )
+
+
+def _joined(rows: Sequence[Array]) -> bytes | _base64.Encoded:
+    encoded = [row._encoded for row in rows if row._encoded]
+    joined = _base64.join(encoded) if len(encoded) == len(rows) else None
+    return joined or b"".join(row._bytes for row in rows)
 
 
 def value_of(data: bytes, dtype: str, shape: Shape) -> Any:

@@ -1,7 +1,9 @@
 """Arrays in arguments, messages and results, in the sandbox and natively."""
 
 import base64
+import json
 import struct
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ import reference
 from inside import refused
 from tartlet import TartletError
 from tartlet_sdk import Array, Context, Inferlet, emit, publish, receive, spawn, store, subscribe
+from tartlet_sdk._base64 import Encoded
+from tartlet_sdk._json import dumps
 
 ODD = np.array([[np.nan, np.inf, -np.inf], [-0.0, 1e-45, 0.1]], "float32")
 
@@ -116,6 +120,19 @@ def test_arrays_reach_children_topics_and_the_store(guest):
         return kept
 
     assert_same(guest(main, x=ODD), np.array([False, True]))
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 5])
+def test_rows_that_stay_in_base64_are_joined_and_sent_in_any_order(width):
+    rows = np.random.default_rng(0).random((5, width), "float32")
+    rows[3] = rows[1]
+    text = base64.b64encode(rows.tobytes()).decode()
+    for order in (order for count in (1, 2, 3, 5) for order in permutations(range(5), count)):
+        parts = [Encoded.within(text, 4 * width * n, 4 * width * (n + 1)) for n in order]
+        stacked = Array([Array(part) for part in parts])
+        expected = rows[list(order)]
+        assert json.loads(dumps(stacked, "")) == form(shape=expected.shape, data=expected.tobytes())
+        assert stacked.tolist() == expected.tolist()
 
 
 def test_embeddings_steering_and_states_as_arrays_are_those_of_transformers(guest, llama):

@@ -122,8 +122,9 @@ def run_routes(daemon: Daemon) -> APIRouter:
 def _with_ending(fields: dict[str, Any], record: Record) -> Response:
     """The last two events are JSON already, and a result may be large."""
     last = record.events[-2:] if record.ended_at else []
-    ending = "".join(f', "{type}": {value}' for type, value in last)
-    return Response(f"{json.dumps(fields)[:-1]}{ending}}}", media_type="application/json")
+    ending = (part for type, value in last for part in (f', "{type}": ', value))
+    text = "".join([json.dumps(fields)[:-1], *ending, "}"])
+    return Response(text, media_type="application/json")
 
 
 def _events(
