@@ -33,10 +33,10 @@ def read(tmp_path_factory):
         """Each row's arguments, or its line and what is wrong with it."""
         (path := folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
         table, found = read_table(path), []
-        arguments = Arguments(table, parameters, {})
+        arguments = Arguments(table, parameters, {}, [{}])
         for row in table.rows:
             try:
-                found.append(arguments.of(row))
+                found.append(arguments.of(row, {}))
             except TartletError as error:
                 found.append(f"{row.line}: {error.message}")
         return found
