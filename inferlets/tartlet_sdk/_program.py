@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, cast
 
+from tartlet_sdk import _missing
 from tartlet_sdk._errors import TartletError, from_kind
 
 ENTRY = "__inferlet__"
@@ -26,14 +27,8 @@ class Program:
         self._modules = {ENTRY}
 
     def load(self) -> Callable[..., Any]:
-        for file, path in self._paths.items():
-            source = self._sources[path]
-            linecache.cache[file] = len(source), None, [f"{x}\n" for x in source.split("\n")], file
-        # Natively it goes before the installed packages, which the sandbox lacks.
-        sys.meta_path.insert(0 if self._folder else len(sys.meta_path), self)
-        module = sys.modules[ENTRY] = ModuleType(ENTRY)
-        self._execute(module, self._entry)
-        if not callable(main := getattr(module, "main", None)):
+        self._install()
+        if not callable(main := getattr(self._run_entry(), "main", None)):
             end = len(self._sources[self._entry].rstrip().split("\n"))
             message = f"{self._entry}, line {end}: the file ends with no `async def main(...)`."
             raise from_kind("failed", message)
@@ -67,15 +62,12 @@ class Program:
             kind = error.kind
             cause = str(error).removeprefix(self._folder)
             where = ""
-        elif isinstance(error, SyntaxError) and error.filename in self._paths:
-            report.filename = self._paths[error.filename]
+        elif isinstance(error, SyntaxError) and (path := self._own_path(error.filename or "")):
+            report.filename = path
             where = f"{report.filename}, line {error.lineno}: "
             cause = f"{type(error).__name__}: {error.msg}"
-        elif isinstance(error, ModuleNotFoundError) and not self._folder:
-            cause = (
-                f"the sandbox has no module {error.name!r}. It has tartlet_sdk, much of the "
-                "standard library, and the other Python files of a folder with a main.py."
-            )
+        elif not self._folder:
+            cause = self._lack(error) or cause
         shown = report.stack or report.exceptions or isinstance(error, SyntaxError)
         return kind, where + cause, "".join(report.format()) if shown else ""
 
@@ -104,14 +96,37 @@ class Program:
         assert module.__spec__ and module.__spec__.origin
         self._execute(module, module.__spec__.origin)
 
+    def _install(self) -> None:
+        for file, path in self._paths.items():
+            self._cache_lines(file, self._sources[path])
+        # Natively it goes before the installed packages, which the sandbox lacks.
+        sys.meta_path.insert(0 if self._folder else len(sys.meta_path), self)
+
+    def _cache_lines(self, file: str, source: str) -> None:
+        linecache.cache[file] = len(source), None, [f"{x}\n" for x in source.split("\n")], file
+
+    def _run_entry(self) -> ModuleType:
+        module = sys.modules[ENTRY] = ModuleType(ENTRY)
+        self._execute(module, self._entry)
+        return module
+
+    def _own_path(self, file: str) -> str | None:
+        return self._paths.get(file)
+
+    def _lack(self, error: BaseException) -> str | None:
+        """What the sandbox lacks, if that is the error's cause."""
+        cause = _missing.describe(error, "/inferlet")
+        has_table = "\n# [tool.tartlet]" in self._sources[self._entry]
+        return cause + _missing.NOT_BUNDLED if cause and has_table else cause
+
     def _execute(self, module: ModuleType, path: str) -> None:
         module.__file__ = file = self._folder + path
         exec(compile(self._sources[path], file, "exec", dont_inherit=True), vars(module))
 
     def _keep_own_frames(self, report: traceback.TracebackException) -> None:
-        report.stack[:] = [frame for frame in report.stack if frame.filename in self._paths]
+        report.stack[:] = [frame for frame in report.stack if self._own_path(frame.filename)]
         for frame in report.stack:
-            frame.filename = self._paths[frame.filename]
+            frame.filename = self._own_path(frame.filename) or frame.filename
         for inner in (report.__cause__, report.__context__, *(report.exceptions or ())):
             if inner:
                 self._keep_own_frames(inner)

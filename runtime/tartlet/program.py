@@ -1,4 +1,4 @@
-"""An inferlet as bytes: Python source, a zip of Python files, or a WebAssembly component."""
+"""An inferlet as bytes: Python source, a zip of Python files, a bundle, or a component."""
 
 import hashlib
 import io
@@ -6,11 +6,16 @@ import os
 import re
 import tokenize
 import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from tartlet import files
+from tartlet.bundles import archive as bundles
+from tartlet.bundles.declaration import Declaration, read_declaration
+from tartlet.bundles.patterns import find_files
 from tartlet.errors import TartletError, invalid
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -31,12 +36,18 @@ class Program:
     def is_component(self) -> bool:
         return self.body.startswith(b"\0asm")
 
+    @property
+    def is_bundle(self) -> bool:
+        return bundles.is_bundle(self.body)
+
     def sources(self, limit: int) -> dict[str, str]:
         """The Python files by path, the entry first. `limit` is on their bytes, unpacked."""
+        if self.is_bundle:
+            return _own_sources(bundles.Archive(self.body, limit))
         if not self.body.startswith(b"PK\3\4"):
             if self.filename.endswith(".wasm"):
                 raise invalid(f"{self.filename} is not a WebAssembly component.")
-            return {self.filename: _decode_source(self.body, self.filename)}
+            return {self.filename: decode_source(self.body, self.filename)}
         try:
             with zipfile.ZipFile(io.BytesIO(self.body)) as archive:
                 members = [m for m in archive.infolist() if m.filename.endswith(".py")]
@@ -50,7 +61,7 @@ class Program:
             raise invalid(f"the zip file can't be read: {error}.") from None
         if "main.py" not in bodies:
             raise invalid("the zip file has no main.py at its top level.")
-        return {path: _decode_source(bodies[path], path) for path in ["main.py", *bodies]}
+        return {path: decode_source(bodies[path], path) for path in ["main.py", *bodies]}
 
 
 def check_name(name: str) -> str:
@@ -83,19 +94,61 @@ def read_program(path: Path) -> Program:
             raise invalid(
                 f"{path} is source. Run the .wasm file that `tartlet build {path}` makes."
             )
-        return Program(path.name, files.read_bytes(path))
-    if not (path / "main.py").is_file():
+        body = files.read_bytes(path)
+        if declaration := declaration_of(body, path.name):
+            return _bundle(path, declaration, {path.name: path})
+        return Program(path.name, body)
+    if not (entry := path / "main.py").is_file():
         return read_program(_built(path))
+    sources = {file.relative_to(path).as_posix(): file for file in _python_files(path)}
+    if declaration := declaration_of(files.read_bytes(entry), entry.name):
+        return _bundle(entry, declaration, sources)
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        for folder, children, names in os.walk(path):
-            children[:] = sorted(c for c in children if _holds_sources(Path(folder, c)))
-            for file in (Path(folder, name) for name in sorted(names)):
-                if file.suffix == ".py" and not file.name.startswith("."):
-                    # With no time stamp, the same files always have the same digest.
-                    member = zipfile.ZipInfo(file.relative_to(path).as_posix())
-                    archive.writestr(member, files.read_bytes(file))
+        for name, file in sources.items():
+            # With no time stamp, the same files always have the same digest.
+            archive.writestr(zipfile.ZipInfo(name), files.read_bytes(file))
     return Program("main.py", packed.getvalue())
+
+
+def declaration_of(entry: bytes, name: str) -> Declaration | None:
+    if entry.startswith((b"\0asm", b"PK\3\4")):
+        return None
+    try:
+        source = decode_source(entry, name)
+    except TartletError:  # Whoever loads it will say so.
+        return None
+    return read_declaration(source, name)
+
+
+def _bundle(entry: Path, declaration: Declaration, sources: dict[str, Path]) -> Program:
+    own = sources | find_files(entry.parent, declaration.files)
+    members = {bundles.OWN + name: path for name, path in own.items()}
+    native: list[str] = []
+    if declaration.dependencies:
+        from tartlet.bundles.installer import install  # Slow to import, and no daemon needs it.
+
+        folder, names, native = install(declaration.dependencies)
+        members |= {bundles.PACKAGES + name: folder / name for name in names}
+    return Program(entry.name, bundles.pack(entry.name, members, native))
+
+
+def _own_sources(archive: bundles.Archive) -> dict[str, str]:
+    entry = archive.entry
+    sources = {entry: decode_source(archive.read(bundles.OWN + entry), entry)}
+    for name in archive.names:
+        if name.startswith(bundles.OWN) and name.endswith(".py"):
+            with suppress(TartletError):  # It may be there as data.
+                sources[name.removeprefix(bundles.OWN)] = decode_source(archive.read(name), name)
+    return sources
+
+
+def _python_files(path: Path) -> Iterator[Path]:
+    for folder, children, names in os.walk(path):
+        children[:] = sorted(c for c in children if _holds_sources(Path(folder, c)))
+        for file in (Path(folder, name) for name in sorted(names)):
+            if file.suffix == ".py" and not file.name.startswith("."):
+                yield file
 
 
 def _built(folder: Path) -> Path:
@@ -116,7 +169,7 @@ def _holds_sources(folder: Path) -> bool:
     return folder.name.isidentifier() and not (folder / "pyvenv.cfg").exists()
 
 
-def _decode_source(data: bytes, name: str) -> str:
+def decode_source(data: bytes, name: str) -> str:
     try:
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         return files.decode(data, name, encoding)

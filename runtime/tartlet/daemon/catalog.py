@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from tartlet import files
 from tartlet.config import Settings
 from tartlet.daemon.storage.uploads import Uploads
-from tartlet.daemon.supervisor.compiling import Compiler, stamp
+from tartlet.daemon.supervisor.compiling import Compiler, stamp, unpack
 from tartlet.errors import TartletError, invalid, suggestion
 from tartlet.program import Program, check_name, read_program
 
@@ -45,6 +46,7 @@ class Catalog:
         describe: Callable[[str, Payload], Awaitable[Any]],
     ) -> None:
         """`describe` calls a program's export of that name, for a tenant."""
+        self._settings = settings
         self._limit = settings.upload_size << 20
         self._describe = describe
         self._uploads = uploads
@@ -56,6 +58,7 @@ class Catalog:
         self._describing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         # By tenant and ref, least recently used first.
         self._recent: defaultdict[str, dict[str, tuple[Inferlet, Payload, int]]] = defaultdict(dict)
+        self._preparing = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._stamp: object = None
         self._found: dict[tuple[str, str], Inferlet] = {}
         self._checks = defaultdict[str, asyncio.Semaphore](
@@ -66,6 +69,10 @@ class Catalog:
         """Checks a program. With a name it is stored; without, kept in memory for a while."""
         if name is not None:
             check_name(name)
+        elif program.is_bundle and (known := self._recent[tenant].get(f"@{program.digest}")):
+            # A client sends it before each run, and a check would import all its packages.
+            await self._uploads.keep_unnamed(tenant, program, known[0].description)
+            return known[0]
         async with self._checks[tenant]:
             payload = await self._prepare(tenant, program)
             description = _check_description(await self._describe(tenant, payload))
@@ -96,14 +103,21 @@ class Catalog:
         return f"{name}@{self._library[name].digest}"
 
     async def payload(self, tenant: str, inferlet: Inferlet) -> Payload:
-        if (ref := inferlet.ref) in (recent := self._recent[tenant]):
-            recent[ref] = recent.pop(ref)
-            path, then = (payload := recent[ref][1]).get("component", (None, None))
-            if not path or stamp(path) == then:
-                return payload
-        payload = await self._prepare(tenant, await self._program(tenant, inferlet))
-        self._remember(tenant, inferlet, payload)
+        if payload := self._recall(tenant, inferlet.ref):
+            return payload
+        # Launches that come together would each hold a copy of a large program.
+        async with self._preparing.setdefault((tenant, inferlet.ref), asyncio.Lock()):
+            if not (payload := self._recall(tenant, inferlet.ref)):
+                payload = await self._prepare(tenant, await self._program(tenant, inferlet))
+                self._remember(tenant, inferlet, payload)
         return payload
+
+    async def sources(self, tenant: str, inferlet: Inferlet) -> dict[str, str]:
+        """Its own Python files by path, the entry first."""
+        if "bundle" not in (payload := await self.payload(tenant, inferlet)):
+            return dict(payload.get("sources", {}))
+        program = await self._program(tenant, inferlet)
+        return await asyncio.to_thread(program.sources, self._limit)
 
     async def all(self, tenant: str) -> list[Inferlet]:
         uploads = await self._uploads.latest(tenant)
@@ -148,7 +162,19 @@ class Catalog:
     async def _prepare(self, tenant: str, program: Program) -> Payload:
         if program.is_component:
             return {"component": await self._compiler.code_of(tenant, program)}
+        if program.is_bundle:
+            entry, bundle = await asyncio.to_thread(unpack, self._settings, tenant, program)
+            return {"sources": entry, "bundle": bundle}
         return {"sources": await asyncio.to_thread(program.sources, self._limit)}
+
+    def _recall(self, tenant: str, ref: str) -> Payload | None:
+        """Nothing if its file has left the cache folder, or has changed."""
+        if ref not in (recent := self._recent[tenant]):
+            return None
+        recent[ref] = recent.pop(ref)
+        payload = recent[ref][1]
+        path, then = payload.get("component") or payload.get("bundle") or (None, None)
+        return payload if not path or (then and stamp(path) == then) else None
 
     def _remember(self, tenant: str, inferlet: Inferlet, payload: Payload) -> None:
         recent = self._recent[tenant]

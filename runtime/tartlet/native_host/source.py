@@ -6,19 +6,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tartlet import files
+from tartlet.bundles.archive import OWN, Archive
 from tartlet.config import Settings
 from tartlet.errors import TartletError, invalid
-from tartlet.program import read_program
+from tartlet.native_host.bundled import BundledProgram
+from tartlet.program import declaration_of, read_program
 from tartlet_sdk._program import Program
 
 
 def read_source(path: Path, settings: Settings) -> Program:
     if (program := read_program(path)).is_component:
         raise invalid(f"{path} is a WebAssembly component, and only Python runs natively.")
-    folder = path.expanduser() if path.expanduser().is_dir() else path.expanduser().parent
-    return Program(
-        program.sources(settings.upload_size << 20), os.path.join(os.path.abspath(folder), "")
-    )
+    path = path.expanduser()
+    folder = os.path.join(os.path.abspath(path if path.is_dir() else path.parent), "")
+    sources = program.sources(limit := settings.upload_size << 20)
+    if not program.is_bundle:
+        return Program(sources, folder)
+    entry = Path(folder, program.filename)
+    if not (declaration := declaration_of(files.read_bytes(entry), entry.name)):
+        raise invalid(f"{path} is a packed bundle. To run natively, name its source.")
+    names = Archive(program.body, limit).names
+    own = [name.removeprefix(OWN) for name in names if name.startswith(OWN)]
+    packages = None
+    if declaration.dependencies:
+        from tartlet.bundles.installer import install  # Slow to import.
+
+        packages = install(declaration.dependencies).folder
+    return BundledProgram(sources, folder, own, packages)
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from typing import Any, NoReturn, cast
 from tartlet.errors import TartletError
 
 PACKAGE = "tartlet:inferlet/"
+BUNDLES = "tartlet:interpreter/bundles"  # For the interpreter alone.
 
 
 def find(interface: str, function: str) -> Callable[..., Any]:
     """The result takes the calling run, then the function's arguments."""
-    if not interface.startswith(PACKAGE):
+    if not interface.startswith(PACKAGE) and interface != BUNDLES:
         from tartlet.sandbox import wasi  # It loads Wasmtime, which a native run does without.
 
         def absent(*_: object) -> NoReturn:
@@ -20,7 +21,8 @@ def find(interface: str, function: str) -> Callable[..., Any]:
         return wasi.FUNCTIONS.get(interface, {}).get(function, absent)
 
     # `[method]sequence.set-top` in `kv` is `tartlet.host.kv.Sequence.set_top`.
-    module = import_module(f"tartlet.host.{interface.removeprefix(PACKAGE)}")
+    package = "tartlet.sandbox" if interface == BUNDLES else "tartlet.host"
+    module = import_module(f"{package}.{interface.partition('/')[2]}")
     resource, _, name = function.rpartition("]")[2].rpartition(".")
     home = getattr(module, resource.title().replace("-", "")) if resource else module
     name = name.replace("-", "_")

@@ -13,6 +13,7 @@ from tartlet import files
 from tartlet_backend.process import checksums
 
 INTERPRETER = Path(__file__).parent / "interpreter"
+BUNDLES_FORMAT = 1  # Of the files in `bundles_folder`.
 UNUSED_SECONDS = 14 * 24 * 3600
 
 
@@ -39,10 +40,19 @@ def component_path(tenant: str, digest: str) -> Path:
     return interpreter_path().with_suffix(f".{tenant}.{digest}.cwasm")
 
 
-def remove_oldest(tenant: str, space: int) -> None:
-    """Leaves a tenant the newest of its components, and others up to so many bytes."""
+def bundles_folder(tenant: str) -> Path:
+    """For a tenant's unpacked bundles and their bytecode, which no other tenant gets."""
+    return files.cache_dir() / f"bundles-{BUNDLES_FORMAT}-{version('componentize-py')}" / tenant
+
+
+def bundle_path(tenant: str, digest: str) -> Path:
+    return bundles_folder(tenant) / f"{digest}.files"
+
+
+def remove_oldest(pattern: Path, space: int) -> None:
+    """Leaves the newest of the files that match, and others up to so many bytes."""
     with suppress(FileNotFoundError):
-        found = files.cache_dir().glob(component_path(tenant, "*").name)
+        found = pattern.parent.glob(pattern.name)
         for path in sorted(found, key=lambda path: -path.stat().st_mtime)[1:]:
             if (space := space - path.stat().st_size) < 0:
                 checksums.discard(path)
@@ -50,7 +60,8 @@ def remove_oldest(tenant: str, space: int) -> None:
 
 def remove_unused() -> None:
     """Such as the code of earlier releases. Whatever is missed is compiled again."""
-    for path in files.cache_dir().glob("*interpreter-*"):
+    folder = files.cache_dir()
+    for path in [*folder.glob("*interpreter-*"), *folder.glob("bundles-*/*/*")]:
         with suppress(FileNotFoundError):
             if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > UNUSED_SECONDS:
                 path.unlink()

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from tartlet import files
 from tartlet.errors import TartletError
-from tartlet.sandbox import cache
+from tartlet.sandbox import bindings, cache
 from tartlet.sandbox.wasm.engine import compile_component, surface_of
 from tartlet.sandbox.wasm.shapes import check_inferlet
 from tartlet.sandbox.wasm.wasi_types import with_more_wasi
@@ -41,7 +41,9 @@ def compile_upload(wasm: bytes, target: Path, memory: int) -> None:
     with contextlib.suppress(ValueError):  # Not every system has this limit.
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     native, surface = compile_component(wasm)
-    check_inferlet(surface, with_more_wasi(surface_of(cache.interpreter_path())))
+    host = with_more_wasi(surface_of(cache.interpreter_path()))
+    del host.imports[bindings.BUNDLES]
+    check_inferlet(surface, host)
     _publish(native, target)
 
 
@@ -60,7 +62,9 @@ def componentize(scratch: Path, wrapper: str | None = None) -> bytes:
     if wrapper:
         (scratch / "app/wrapper.py").write_text(wrapper, "utf-8")
     module = "wrapper" if wrapper else "entry"
-    sys.argv = ["componentize-py", "-q", "-d", "wit", "componentize", "-p", "app", module]
+    world = "standalone" if wrapper else "interpreter"
+    sys.argv = ["componentize-py", "-q", "-d", "wit", "-w", world]
+    sys.argv += ["componentize", "-p", "app", module]
     with contextlib.chdir(scratch):
         componentize_py.script()
     return (scratch / "index.wasm").read_bytes()

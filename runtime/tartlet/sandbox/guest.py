@@ -9,6 +9,7 @@ from tartlet.errors import TartletError
 from tartlet.files import ascii_line
 from tartlet.host.link import Link
 from tartlet.host.run import Run
+from tartlet.sandbox.bundles import Bundle
 from tartlet.sandbox.memory import Memory
 from tartlet.sandbox.time_slicing import Pace, TimeSlicer
 from tartlet.sandbox.wasm.fiber import Fiber
@@ -37,7 +38,7 @@ class Guest:
         self._run = run
         settings = run.settings
         self._fiber = Fiber(imports, run, settings.guest_memory << 20, settings.guest_handles)
-        self._rehearsed = False
+        self._has_interpreter = False
         self._done: asyncio.Future[None] = asyncio.Future()
         self._stopped: TartletError | None = None
         self.last_cost = 0.0
@@ -68,20 +69,22 @@ class Guest:
     async def rehearse(self) -> None:
         """Starts the interpreter early. Most of a launch is the first touch of its pages."""
         await self.execute({"rehearsal.py": REHEARSAL}, "run", '{"text": ""}')
-        self._rehearsed = True
 
     def assign(self, run: Run) -> None:
         self._run = self._fiber.owner = run
         self.last_cost = self._billed = self._load = 0.0
 
-    async def execute(self, program: Any, export: str, *arguments: str) -> str:
+    async def execute(
+        self, program: Any, export: str, *arguments: str, bundle: Bundle | None = None
+    ) -> str:
         """Returns an export's JSON. `program` is a component, or Python files by path."""
         fiber = self._fiber
         if isinstance(program, dict):
-            if not self._rehearsed:
-                await self._finish(fiber.instantiate, self._imports.interpreter)
+            await self._start_interpreter()
             memory = self._run.settings.guest_memory
             await self._finish(fiber.call, "load", list(program), list(program.values()), memory)
+            if bundle:
+                await self._finish(fiber.call, "mount", bundle, bundle.listing)
         else:
             await self._finish(fiber.instantiate, program)
         await self._finish(fiber.call, export, *arguments)
@@ -92,6 +95,13 @@ class Guest:
             raise TartletError(kind, message, failure["traceback"][-MAX_FAILURE_TEXT:])
         self._run.charge_output(result)
         return ascii_line(result, "the inferlet's result")
+
+    async def compile(self, path: str, source: str) -> str:
+        """The interpreter's export of this name. Each call has a whole --guest-cpu."""
+        await self._start_interpreter()
+        self._run.busy_seconds = 0.0
+        await self._finish(self._fiber.call, "compile", path, source)
+        return str(self._fiber.result())
 
     def stop(self, error: TartletError) -> None:
         """Makes `execute` raise, whether the guest computes, sleeps or waits."""
@@ -157,6 +167,11 @@ class Guest:
             self._ahead[link] = 0
             self.hold(link, True)
             link.catch_up(self._run.number_in(link), partial(self.hold, link, False))
+
+    async def _start_interpreter(self) -> None:
+        if not self._has_interpreter:
+            await self._finish(self._fiber.instantiate, self._imports.interpreter)
+            self._has_interpreter = True
 
     async def _finish(self, begin: Any, *arguments: Any) -> None:
         if not self._stopped:

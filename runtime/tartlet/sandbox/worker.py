@@ -20,9 +20,12 @@ from tartlet.host.run import Run
 from tartlet.host.runtime import Error
 from tartlet.host.services import Services
 from tartlet.sandbox import bindings
+from tartlet.sandbox.bundles import Bundle
+from tartlet.sandbox.bytecode import Bytecode
 from tartlet.sandbox.guest import Guest
 from tartlet.sandbox.memory import Memory
 from tartlet.sandbox.time_slicing import TimeSlicer
+from tartlet.sandbox.unpacked import Unpacked
 from tartlet.sandbox.uplink import Uplink
 from tartlet.sandbox.wasm.linker import Imports
 from tartlet_backend.process.parent_pipe import ParentPipe
@@ -43,6 +46,8 @@ class Worker:
         self._slicer = TimeSlicer(imports.engine.increment_epoch, self._flush)
         self._memory = Memory(settings)
         self._load = lru_cache(maxsize=32)(lambda path, stamp: imports.load(Path(path)))
+        self._open = lru_cache(maxsize=8)(lambda path, stamp: Unpacked(Path(path)))
+        self._bytecode: dict[str, Bytecode] = {}  # By tenant.
         self._uplinks: dict[str, Uplink] = {}
         self._guests: dict[str, tuple[Guest, Run]] = {}
         self._services: dict[str, Services] = {}  # They outlast their guests by a moment.
@@ -112,6 +117,14 @@ class Worker:
     def _new_guest(self, run: Run) -> Guest:
         return Guest(self._imports, self._slicer, self._memory, run)
 
+    def _bundle(self, tenant: str, path: str, stamp: str) -> Bundle:
+        def new_compiler() -> Guest:
+            return self._new_guest(Run(self._settings.of(tenant), {}, lambda *_: None, tenant))
+
+        if tenant not in self._bytecode:
+            self._bytecode[tenant] = Bytecode(Path(path).parent, new_compiler)
+        return Bundle(self._open(path, stamp), self._bytecode[tenant])
+
     async def _keep_spare(self) -> None:
         while True:
             guest = self._new_guest(Run(self._settings, {}, lambda *_: None))
@@ -137,8 +150,9 @@ class Worker:
     async def _execute(self, id: str, guest: Guest, run: Run, order: dict[str, Any]) -> None:
         try:
             program = order.get("sources") or self._load(*order["component"])
+            bundle = self._bundle(run.tenant, *order["bundle"]) if "bundle" in order else None
             await agents_loans.collect(run, order.get("loans", ()))
-            outcome = "result", await guest.execute(program, *order["call"])
+            outcome = "result", await guest.execute(program, *order["call"], bundle=bundle)
         except Exception as error:
             if not isinstance(error, TartletError):
                 log.exception("the host failed", extra=logs.fields(run=id, tenant=run.tenant))

@@ -18,7 +18,7 @@ def inferlet_routes(catalog: Catalog) -> APIRouter:
 
     @router.put("/v1/inferlets/{name}", response_model=responses.Inferlet, openapi_extra=FILE_BODY)
     async def upload(who: Who, name: str, request: Request, filename: Filename = None) -> Response:
-        """Stores Python source, a zip with main.py, or a WebAssembly component."""
+        """Stores Python source, a zip with main.py, a bundle, or a WebAssembly component."""
         program = Program(filename or f"{name}.py", await request.body())
         return answer((await catalog.add(who.tenant, name, program)).to_json())
 
@@ -43,8 +43,8 @@ def inferlet_routes(catalog: Catalog) -> APIRouter:
     @router.get("/v1/inferlets/{name}/source", response_model=responses.Source)
     async def source(who: Who, name: str) -> Response:
         """An inferlet's Python files by path, the entry first. A component has none."""
-        payload = await catalog.payload(who.tenant, await catalog.find(who.tenant, name))
-        return answer({"files": payload.get("sources", {})})
+        inferlet = await catalog.find(who.tenant, name)
+        return answer({"files": await catalog.sources(who.tenant, inferlet)})
 
     @router.delete("/v1/inferlets/{name}", status_code=204)
     async def remove(who: Who, name: str) -> None:

@@ -1,19 +1,21 @@
-"""Gets machine code into the cache, in a child process, unless it is there and whole."""
+"""Gets what workers load into the cache, unless it is there and whole."""
 
 import asyncio
 from base64 import b64encode
 from collections import defaultdict
 from pathlib import Path
 
+from tartlet.bundles.archive import OWN, Archive
 from tartlet.config import Settings
 from tartlet.daemon.supervisor import children
 from tartlet.errors import TartletError
-from tartlet.program import Program
-from tartlet.sandbox import cache
+from tartlet.program import Program, decode_source
+from tartlet.sandbox import cache, unpacked
 from tartlet_backend.process import checksums
 
 COMPILER = "tartlet.sandbox.compiler"
 CODE_FOR_EACH_BYTE = 4  # About how much larger than a component its machine code is.
+LEAST_BUNDLE_SPACE = 256 << 20  # A tenant that may store nothing still sends programs to run.
 Code = tuple[str, str]  # A path, and its `stamp`.
 
 
@@ -37,6 +39,21 @@ def stamp(path: str | Path) -> str:
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}"
 
 
+def unpack(settings: Settings, tenant: str, program: Program) -> tuple[dict[str, str], Code]:
+    """A bundle's entry file by its path, and where workers find all its files. It blocks."""
+    archive = Archive(program.body, settings.upload_size << 20)
+    entry = decode_source(archive.read(OWN + archive.entry), archive.entry)
+    try:
+        if not checksums.is_intact(target := cache.bundle_path(tenant, program.digest)):
+            unpacked.write(archive, target)
+            space = max(settings.of(tenant).upload_space << 20, LEAST_BUNDLE_SPACE)
+            cache.remove_oldest(cache.bundle_path(tenant, "*"), space)
+    except OSError as error:
+        message = f"cannot unpack the bundle in the cache folder: {error}. Set TARTLET_CACHE_DIR."
+        raise TartletError("internal", message) from None
+    return {archive.entry: entry}, (str(target), stamp(target))
+
+
 class Compiler:
     """Compiles one component at a time. Tenants take turns."""
 
@@ -53,7 +70,8 @@ class Compiler:
                     await interpreter()
                     await self._compile(program, target)
                     space = CODE_FOR_EACH_BYTE * self._settings.of(tenant).upload_space << 20
-                    await asyncio.to_thread(cache.remove_oldest, tenant, space)
+                    others = cache.component_path(tenant, "*")
+                    await asyncio.to_thread(cache.remove_oldest, others, space)
         return str(target), stamp(target)
 
     async def _compile(self, program: Program, target: Path) -> None:

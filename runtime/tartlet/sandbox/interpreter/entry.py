@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import bundled  # type: ignore[import-not-found]
+import filesystem  # type: ignore[import-not-found]
 import preloaded  # type: ignore[import-not-found]
 import wit_world
 from componentize_py_types import Err
@@ -27,6 +29,7 @@ def _no_second_loop() -> NoReturn:
 
 asyncio.events.new_event_loop = asyncio.new_event_loop = _no_second_loop
 preloaded.load()
+filesystem.find_aliases()
 # The stock streams have no buffer, and drop what a single write doesn't take.
 sys.stdout = sys.stderr = io.TextIOWrapper(
     io.BufferedWriter(io.FileIO(1, "w")), "utf-8", "backslashreplace", line_buffering=True
@@ -44,6 +47,13 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
             WitWorld.program.unload()
         WitWorld.program = Program(dict(zip(paths, sources, strict=True)))
         WitWorld.memory_mib = memory_mib
+        preloaded.make_way(paths)
+
+    def mount(self, files: Any, listing: str) -> None:
+        WitWorld.program = bundled.BundledProgram(self.program, files, listing)
+
+    def compile(self, path: str, source: str) -> str:
+        return str(bundled.marshalled(path, source))
 
     def run(self, args: str) -> str:
         def call() -> Any:
@@ -81,4 +91,5 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
 
 preloaded.warm_up()
 gc.collect()
+preloaded.fill_holes()
 gc.freeze()  # A collection would write to, and so copy, the snapshot's shared pages.
