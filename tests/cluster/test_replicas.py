@@ -20,7 +20,7 @@ import tartlet
 import tiny
 from openai_api import test_openai_completions, test_openai_refusals
 from openai_api.conftest import connect  # noqa: F401
-from product import test_http
+from product import test_http, test_packages
 from stack import ROOT, all_ended, cli, serve, wait_until
 from tartlet import TartletError
 from tartlet.cluster.membership import SECRET_HEADER
@@ -36,6 +36,7 @@ http = test_http.http
 test_answers = test_openai_completions.test_a_completion_is_that_of_transformers_whole_and_streamed
 test_refusals = test_openai_refusals.test_a_body_that_is_not_good_json_gets_the_same_shape
 test_uploads = test_http.test_an_exact_version_runs_after_a_newer_upload
+test_bundles = test_packages.test_children_and_map_get_the_files
 test_status = test_http.test_status_health_and_the_openapi_page
 test_a_client_that_goes_away = test_http.test_a_run_ends_when_its_client_goes_away
 test_a_client_that_comes_back = test_http.test_attaching_at_the_cursor_loses_and_repeats_nothing
