@@ -40,6 +40,7 @@ bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/long_text.py
 	$(BIN)/python benchmarks/openai_route.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/packages.py
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/agents.py
 	$(BIN)/python benchmarks/training.py
