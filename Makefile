@@ -43,6 +43,7 @@ bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/packages.py
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/agents.py
+	$(BIN)/python benchmarks/arrays.py
 	$(BIN)/python benchmarks/training.py
 
 lm-eval: .venv/installed-dev

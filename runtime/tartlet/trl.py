@@ -49,6 +49,8 @@ class _Rollouts:
         self._calls = 0  # and how many there have been in that step.
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        if trainer.tools or trainer.environment_factories:
+            raise invalid("the trainer has tools or environments. Call them in the inferlet.")
         step = trainer.state.global_step
         self._calls = self._calls + 1 if step == self._step else 0
         self._step = step
@@ -88,7 +90,7 @@ class _Rollouts:
             return self._client.upload_adapter(name, model, model=served)
         if self._args.get("adapter"):
             raise invalid("`adapter` names the trainer's adapter, but it has none. Leave it out.")
-        if not self._calls and accelerator.is_main_process:
+        if accelerator.is_main_process:
             self._client.update_weights(model.state_dict(), served)
         accelerator.wait_for_everyone()
         return None

@@ -1,7 +1,9 @@
 """New weights and uploaded adapters in an engine, on each set of kernels, against transformers."""
 
+import gc
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -92,6 +94,18 @@ def test_float32_weights_are_not_rounded_to_those_of_a_bfloat16_checkpoint(llama
     driver, model = start(tmp_path / "m", "recorded"), trained(tmp_path / "m")
     update(driver, model.named_parameters(), tmp_path)
     assert_close(last_reading(driver), expected(model))
+
+
+def test_the_old_weights_go_without_the_collector(llama, tmp_path):
+    gc.disable()
+    try:
+        driver = start(llama, "recorded")
+        old = weakref.ref(driver.engine.executor.decoder.blocks[0].mlp_norm._weight)
+        last_reading(driver)
+        update(driver, llama, tmp_path)
+        assert old() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("as_folder", [False, True])

@@ -9,7 +9,6 @@ import sys
 from types import SimpleNamespace
 
 import httpx
-import peft
 import psutil
 import pytest
 import yaml
@@ -21,7 +20,7 @@ import tiny
 from openai_api import test_openai_completions, test_openai_refusals
 from openai_api.conftest import connect  # noqa: F401
 from product import test_http, test_packages
-from stack import ROOT, all_ended, cli, serve, wait_until
+from stack import ROOT, Guests, all_ended, cli, serve, wait_until
 from tartlet import TartletError
 from tartlet.cluster.membership import SECRET_HEADER
 from tartlet.cluster.overview import passed_on
@@ -187,15 +186,11 @@ def test_topics_the_store_and_snapshots_are_the_same_at_every_replica(each, clie
     assert here(converse, load=True) == usual
 
 
-def test_adapters_and_new_weights_reach_every_replica(each, client, thinker, tmp_path):
-    model = str(thinker)
-    ref = client.upload_adapter("shared", tiny.make_adapter(thinker, tmp_path / "a"), model=model)
-    new = trained(thinker)
-    assert client.update_weights(new.state_dict(), model) == 1
-    adapted = peft.PeftModel.from_pretrained(new, tmp_path / "a")
+def test_an_adapter_reaches_every_replica(each, client, llama, tmp_path):
+    ref = client.upload_adapter("shared", adapted := tiny.make_adapter(llama, tmp_path / "a"))
     for guest in each:
-        found = guest.on(model)(scores, tokens=TOKENS, adapter="shared")
-        assert found == [expected(adapted), ref, [1]]
+        assert guest(scores, tokens=TOKENS, adapter="shared") == [expected(adapted), ref, [0]]
+    client.remove_adapter("shared")
 
 
 def test_the_owner_of_the_data_comes_back_with_all_of_it(each, client, cluster, tmp_path):
@@ -298,3 +293,14 @@ def test_keys_hold_for_the_whole_cluster(cluster, daemon):
         cli("keys", "revoke", keys[0], "--data-dir", data)
         with pytest.raises(TartletError, match="revoked"):
             run.result()
+
+
+def test_new_weights_pass_the_front_and_the_owner(cluster, llama, tmp_path):
+    url, _, data = cluster
+    key = cli("keys", "create", "c", "--operator", "--data-dir", data).stdout.strip()
+    with tartlet.Client(url, key) as client:
+        model = trained(llama)
+        assert client.update_weights(model.state_dict()) == 1
+        served = [each for each in client.status()["models"] if each["name"] == str(llama)]
+        assert {each["weights_version"] for each in served} == {1}
+        assert Guests(client, tmp_path)(scores, tokens=TOKENS) == [expected(model), None, [1]]

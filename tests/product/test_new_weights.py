@@ -4,6 +4,8 @@ import asyncio
 import os
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -83,6 +85,7 @@ def test_kv_of_mixed_versions_is_never_cached_saved_or_shared(client, guest, lla
     async def main(tokens: list[int]):
         plain = await Context().append(tokens[:5]).prefill()
         await plain.save("before")
+        await plain.share("before")
         hidden = await plain.fork().append(tokens[5:-6]).hide(0, 3).prefill()
         joined = Context.join(plain.pages())
         emit(None)
@@ -96,6 +99,8 @@ def test_kv_of_mixed_versions_is_never_cached_saved_or_shared(client, guest, lla
         Context.unshare("after")
         with refused("invalid-argument", "differs in weights"):
             await Context.load("before")
+        with refused("not-found", "new weights"):
+            await Context.take("before")
         with refused("invalid-argument", "have changed"):
             await joined.save("joined")
         await hidden.save("hidden")
@@ -160,8 +165,16 @@ def test_only_an_operator_gives_them_and_they_outlive_the_daemon_but_not_in_sile
     with serve(*keyed.words) as (url, _):
         with pytest.raises(TartletError, match="--operator"):
             tartlet.Client(url, keyed.user).update_weights(tmp_path / "saved")
-        update = tartlet.AsyncClient(url, keyed.operator).update_weights(tmp_path / "saved")
-        assert asyncio.run(update) == 1
+        client = tartlet.Client(url, keyed.operator)
+        pid = client.status()["models"][0]["backend_pid"]
+        with ThreadPoolExecutor() as threads:
+            update = tartlet.AsyncClient(url, keyed.operator).update_weights(tmp_path / "saved")
+            update = threads.submit(asyncio.run, update)
+            while not (update.done() or list(tmp_path.glob("weights/*/weights.json"))):
+                time.sleep(0.0005)
+            os.kill(pid, signal.SIGKILL)  # They are stored, and most likely not in place yet.
+        assert "as version 1" in str(update.exception() or f"as version {update.result()}")
+        assert Guests(client, tmp_path)(scores, tokens=TOKENS) == [expected(model), None, [1]]
     with (log := tmp_path / "log").open("w") as file, serve(*keyed.words, stderr=file) as (url, _):
         guest = Guests(client := tartlet.Client(url, keyed.user), tmp_path)
         assert guest(scores, tokens=TOKENS) == [expected(model), None, [1]]
@@ -169,7 +182,9 @@ def test_only_an_operator_gives_them_and_they_outlive_the_daemon_but_not_in_sile
         shutil.rmtree(tmp_path / "weights")
         kill_backend(client)
         wait_until(lambda: "error" in client.status()["models"][0], 60)
-        with pytest.raises(TartletError, match="version 1 of its weights is gone"):
+        with pytest.raises(
+            TartletError, match="version 1 of its weights is not in the data folder"
+        ):
             guest(scores, tokens=TOKENS)
 
 

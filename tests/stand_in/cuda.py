@@ -60,7 +60,7 @@ class StandInCuda(TorchFunctionMode):
             "empty_cache": lambda: None,
             "get_device_capability": lambda device=None: self.capability,
             "get_device_properties": lambda device: SimpleNamespace(**properties),
-            "mem_get_info": lambda: (self.memory, self.memory),
+            "mem_get_info": lambda device=None: (self.memory, self.memory),
             "synchronize": lambda device=None: self._wait(),
             "graph_pool_handle": object,
             "CUDAGraph": SimpleNamespace,

@@ -111,6 +111,7 @@ class Engine:
         scheduler.changed.update(dict.fromkeys(begun))
         self.report(idle=True)
         scheduler.note_new_weights(weights_version)
+        self.transfers.note_new_weights()
         self._paused = None
         for connection in self.connections:
             connection.tell()
@@ -129,7 +130,7 @@ class Engine:
         try:
             if self._paused:
                 self._finish_all_but(0)
-                if not (self._paused.done() or self.transfers.has_files):
+                if self.transfers.hold_files() and not self._paused.done():
                     self._paused.set_result(None)
                 return False
             flying.append((step := scheduler.new_step(), None))

@@ -63,11 +63,21 @@ class Transfers:
         self._moves = moves
         self.shared: dict[tuple[str, str], Shared] = {}  # By tenant and name.
         self._next_expiry: float | None = None
-        self._files: deque[Callable[[], None]] = deque()  # The first is under way.
+        self._files: deque[Callable[[], None]] = deque()
+        self._file_is_under_way = False
+        self._holds_files = False
 
-    @property
-    def has_files(self) -> bool:
-        return bool(self._files)
+    def hold_files(self) -> bool:
+        """No save or load begins until `note_new_weights`. False while one is still under way."""
+        self._holds_files = True
+        return not self._file_is_under_way
+
+    def note_new_weights(self) -> None:
+        """Shares end, or runs that begin from now on would build on the old ones. Loans stay."""
+        for key in [key for key, shared in self.shared.items() if not shared.lender]:
+            self.unshare(*key)
+        self._holds_files = False
+        self._start_next_file()
 
     def start(self, kind: str, order: Any, request: Request) -> None:
         self._moves.attempt(request, partial(getattr(self, f"_{kind}"), request, order))
@@ -130,13 +140,16 @@ class Transfers:
 
         def finish(outcome: Callable[[], Any]) -> None:
             self._moves.attempt(request, lambda: end(outcome()))
-            self._files.popleft()
-            if self._files:
-                self._files[0]()
+            self._file_is_under_way = False
+            self._start_next_file()
 
         self._files.append(start)
-        if len(self._files) == 1:
-            start()
+        self._start_next_file()
+
+    def _start_next_file(self) -> None:
+        if self._files and not (self._file_is_under_way or self._holds_files):
+            self._file_is_under_way = True
+            self._files.popleft()()
 
     def _share(self, request: Request, order: pb.Share) -> None:
         self.expire()
@@ -160,7 +173,7 @@ class Transfers:
     def _take(self, request: Request, name: str) -> None:
         self.expire()
         if not (shared := self.shared.get((request.run.tenant.name, name))):
-            why = "Its time may be up, or the backend may have restarted."
+            why = "Its time may be up, or the backend may have restarted or got new weights."
             raise TartletError("not-found", f"nothing is shared as {name!r}. {why}")
         sequence = request.sequence
         source = shared.sequence

@@ -31,7 +31,9 @@ class NativeDecoder(Decoder):
         self.constants: dict[str, float] = {}
         self.is_tied = config.tied_embeddings and "lm_head.weight" not in weights
         self.blocks: list[Block] = []
+        self.part_names = []
         for name, part in self.read_parts(weights):
+            self.part_names.append(name)
             self.set_part(name, part)
         if self._layer_inputs:
             reason = "each of its layers also has an embedding of its own, which needs a token"

@@ -98,6 +98,7 @@ class NativeUpdate:
         for name, value in decoder.constants.items():
             if trial.constants[name] != value:
                 raise ModelError(f"{name} has changed, and it can't while the model is served.")
+        _check_room(decoder)
         self.digest = weights.digest()
 
     def apply(self) -> None:
@@ -107,6 +108,7 @@ class NativeUpdate:
         if decoder.kernels.name == "triton":  # CUDA graphs hold the weights' addresses.
             for name, part in parts:
                 _overwrite(decoder.part(name), part)
+                del part  # Before the next one is made.
             return
         # A CPU keeps matrices in the type that they came in, which may be wider now.
         was_recorded = self._executor.replay is not None
@@ -167,6 +169,25 @@ def _check_config(own: ModelConfig, raw: dict[str, Any] | None) -> None:
     for name in (field.name for field in fields(own) if field.name not in of_serving):
         if getattr(given, name) != getattr(own, name):
             raise ModelError(f"its config.json differs in {name}. Serve it as a model of its own.")
+
+
+def _check_room(decoder: NativeDecoder) -> None:
+    """On a GPU, where the pool has most of the memory. A failure later would end the process."""
+    if (device := decoder.kernels.device).type != "cuda":
+        return
+
+    def size(value: Any) -> int:
+        if isinstance(value, Tensor):
+            return value.nbytes
+        return 0 if value is decoder.kernels else sum(map(size, _members(value)))
+
+    torch.cuda.empty_cache()
+    needed = max(size(decoder.part(name)) for name in decoder.part_names)
+    if needed > (free := torch.cuda.mem_get_info(device)[0]):
+        raise ModelError(
+            f"its largest part takes {needed >> 20:,} MiB, and the GPU has {free >> 20:,} free "
+            "for a second copy. Lower --kv-tokens."
+        )
 
 
 def _check_tied(weights: Weights, config: ModelConfig) -> None:

@@ -57,7 +57,7 @@ def read_npy(data: bytes, name: str) -> "Array":
 
 
 def to_array(value: Any) -> "Array":
-    """With the same numbers exactly, or else refused."""
+    """Only float64 is rounded."""
     import numpy as np
 
     from tartlet_sdk import Array
@@ -86,10 +86,9 @@ def to_array(value: Any) -> "Array":
         )
     with np.errstate(all="ignore"):
         floats = given.astype("<f4", copy=False)
-        if not is_exact and (changed := given[(floats != given) & ~np.isnan(given)]).size:
+        if not is_exact and (huge := given[np.isinf(floats) & np.isfinite(given)]).size:
             raise invalid(
-                f"an array of {dtype.name} holds {changed[0]}, which float32 can't exactly. "
-                "Round it first, with `.astype('float32')` or a tensor's `.float()`."
+                f"an array of {dtype.name} holds {huge[0]}, which float32 can't. Clip it."
             )
     return Array(floats.tobytes(), given.shape, "float32")
 

@@ -42,6 +42,7 @@ class ServedAdapters:
 
         async with filled(files, await files.begin_writing(tenant, name), hashed()) as handle:
             ref = f"{name}@{digest.hexdigest()[:32]}"
+            await files.check_room(handle, ref)  # Or the backend would hold what is refused.
             refusals = {}
             for model in models:
                 try:

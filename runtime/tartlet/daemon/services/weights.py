@@ -18,6 +18,7 @@ from tartlet.errors import TartletError
 
 log = logging.getLogger(__name__)
 FOLLOW_SECONDS = 1
+RETRY_SECONDS = 30
 
 
 class ServedWeights:
@@ -69,7 +70,7 @@ class ServedWeights:
         if await self._catch_up(backend) < backend.weights_version:
             raise TartletError(
                 "backend-lost",
-                f"version {backend.weights_version} of its weights is gone from the data folder. "
+                f"version {backend.weights_version} of its weights is not in the data folder. "
                 "Restore it, or restart the daemon to go back to older weights.",
             )
 
@@ -81,16 +82,14 @@ class ServedWeights:
 
     async def keep_following(self, backend: Backend) -> None:
         """It also ends an update whose client has gone away after the weights were stored."""
-        reported = ""
         while True:
             await asyncio.sleep(FOLLOW_SECONDS)
             try:
                 await self.follow(backend)
             except TartletError as error:
-                if error.message != reported:
-                    about = logs.fields(model=backend.name, message=error.message)
-                    log.error("new weights unusable", extra=about)
-                reported = error.message
+                about = logs.fields(model=backend.name, message=error.message)
+                log.error("new weights unusable", extra=about)
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def _newest(self, backend: Backend) -> Stored | None:
         stored = await self._files.newest(backend.name)
@@ -111,8 +110,8 @@ class ServedWeights:
                     async with aclosing(chunks_of(self._files, handle)) as data:
                         await backend.put_weights(data, accept)
                 except TartletError as error:
-                    if error.kind != "invalid-argument":
-                        raise
-                    cure = f"Remove {stored.where} to go back to the model's own weights."
+                    cure = (
+                        f"To go back to its own weights, stop the daemon and remove {stored.where}."
+                    )
                     raise TartletError(error.kind, f"{error.message} {cure}") from None
             return version

@@ -22,6 +22,7 @@ from tartlet.naming import KV_NAME, check_kv_name, snapshot_folder
 from tartlet_backend.protocol import snapshot
 
 LEASE_SECONDS = 5
+CLOCK_SECONDS = 2  # Two changes of a folder within so long may have one time.
 SUFFIX = ".safetensors"
 MOST_NAMES = 1024  # For each tenant.
 _REF = re.compile(f"({KV_NAME})@[0-9a-f]{{32}}")
@@ -33,12 +34,26 @@ class Adapters(OpenFiles):
         self._settings = settings
         self._root = settings.data_path / "adapters"
         self._tidy: dict[Path, int] = {}  # Folders that had no lease, with their time then.
+        self._listed: dict[Path, tuple[int, list[dict[str, Any]]]] = {}  # Likewise.
         self._of_snapshots: dict[Path, dict[tuple[int, int], str]] = {}  # By inode and time.
 
     @in_thread
     def summaries(self, tenant: str) -> list[dict[str, Any]]:
+        folder = self._folder(tenant)
+        with suppress(FileNotFoundError):
+            changed = folder.stat()
+            known = self._listed.get(folder)
+            if known and known[0] == changed.st_mtime_ns:
+                return known[1]
+            summaries = self._summaries(folder)
+            if _age(changed) > CLOCK_SECONDS:
+                self._listed[folder] = changed.st_mtime_ns, summaries
+            return summaries
+        return []
+
+    def _summaries(self, folder: Path) -> list[dict[str, Any]]:
         summaries = []
-        for path in sorted(self._folder(tenant).glob("*.json")):
+        for path in sorted(folder.glob("*.json")):
             try:
                 summaries.append(_summary(path))
             except TartletError as error:
@@ -66,19 +81,20 @@ class Adapters(OpenFiles):
         return self._write_to(self._folder(tenant) / f"{check_kv_name(name)}.new", tenant)
 
     @in_thread
+    def check_room(self, handle: str, ref: str) -> None:
+        with explaining((entry := self._find(handle)).path.parent):
+            self._check_room(entry, ref)
+
+    @in_thread
     def commit(self, handle: str, ref: str, models: list[str]) -> dict[str, Any] | None:
         entry = self._find(handle)
         folder = entry.path.parent
         name, _, digest = ref.partition("@")
         manifest = folder / f"{name}.json"
         with manifests.locked(folder):
-            if not manifest.exists() and len(list(folder.glob("*.json"))) >= MOST_NAMES:
-                message = f"a tenant may have {MOST_NAMES:,} adapters. Remove some."
-                raise TartletError("limit-exceeded", message)
-            if not (path := folder / (ref + SUFFIX)).exists():
-                self._check_total(entry.tenant, entry.offset + _size_of(folder))
+            self._check_room(entry, ref)
             os.fsync(entry.file.fileno())
-            os.replace(entry.file.name, path)
+            os.replace(entry.file.name, folder / (ref + SUFFIX))
             self._lease_newest(manifest)
             fields = {"bytes": entry.offset, "models": models, "uploaded_at": time.time()}
             manifests.write(manifest, digest=digest, **fields)
@@ -112,7 +128,7 @@ class Adapters(OpenFiles):
             saved = self._in_snapshots(folder.name) if expired else set()
             for path in expired:
                 _renew(path) if path.stem in saved else path.unlink()
-            if not leased and _age(changed) > LEASE_SECONDS:  # A file system's clock is coarse.
+            if not leased and _age(changed) > CLOCK_SECONDS:
                 self._tidy[folder] = changed.st_mtime_ns
 
     def _in_snapshots(self, tenant: str) -> set[str]:
@@ -131,6 +147,15 @@ class Adapters(OpenFiles):
         with suppress(TartletError):
             if newest := _summary(manifest):
                 _renew(manifest.with_name(newest["ref"] + SUFFIX))
+
+    def _check_room(self, entry: OpenFile, ref: str) -> None:
+        folder = entry.path.parent
+        names = {path.stem for path in folder.glob("*.json")}
+        if len(names | {ref.partition("@")[0]}) > MOST_NAMES:
+            message = f"a tenant may have {MOST_NAMES:,} adapters. Remove some."
+            raise TartletError("limit-exceeded", message)
+        if not (folder / (ref + SUFFIX)).exists():
+            self._check_total(entry.tenant, entry.offset + _size_of(folder))
 
     def _check_space(self, entry: OpenFile, under_way: int) -> None:
         self._check_total(entry.tenant, under_way)
@@ -166,12 +191,20 @@ def _age(stat: os.stat_result) -> float:
 
 
 def _size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob(f"*{SUFFIX}"))
+    size = 0
+    for path in folder.glob(f"*{SUFFIX}"):
+        with suppress(FileNotFoundError):  # Swept meanwhile.
+            size += path.stat().st_size
+    return size
 
 
 def _adapter_of_snapshot(path: Path) -> str:
     try:
         metadata, _ = snapshot.read(path, path.stem, verify=False)
         return str(json.loads(metadata["variant"])["adapter"])
-    except (TartletError, ValueError, KeyError, TypeError, RecursionError):
+    except TartletError as error:
+        if error.kind == "internal":  # It may be readable the next time.
+            raise
+        return ""
+    except (ValueError, KeyError, TypeError, RecursionError):
         return ""

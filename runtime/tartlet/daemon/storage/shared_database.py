@@ -48,7 +48,7 @@ class SharedDatabase:
     async def close(self) -> None:
         if self._idle:
             self._idle.cancel()
-        if self._connection:
+            self._idle = None
             await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
         self._thread.shutdown(wait=False)
 

@@ -162,10 +162,10 @@ class Backend:
 
     async def ask_weights_version(self) -> int:
         with self._carrying() as stub:
-            metadata = self.location.endpoint.metadata
-            return int(
-                (await stub.GetStatus(pb.StatusRequest(), metadata=metadata)).weights_version
+            status = await stub.GetStatus(
+                pb.StatusRequest(), metadata=self.location.endpoint.metadata
             )
+        return self._note_version(status.weights_version)
 
     async def put_weights(
         self, chunks: AsyncIterable[bytes], accept: Callable[[], Awaitable[int]]
@@ -179,7 +179,7 @@ class Backend:
                         await call.write(pb.Chunk(data=data))
                     await call.write(pb.Chunk())
                 await call.read()
-                self.weights_version = version = await accept()
+                version = self._note_version(await accept())
                 with suppress(asyncio.InvalidStateError):
                     await call.write(pb.Chunk(weights_version=version))
                 await call.read()
@@ -194,6 +194,10 @@ class Backend:
                     yield chunk.data
             finally:
                 call.cancel()
+
+    def _note_version(self, version: int) -> int:
+        self.weights_version = max(self.weights_version, version)
+        return version
 
     async def _put(self, method: str, path: str, chunks: AsyncIterable[bytes]) -> None:
         with self._carrying() as stub:
@@ -283,8 +287,10 @@ class Backend:
                     return f"it gave no answer for {self._patience:g} seconds (--hang-timeout)."
                 if code != grpc.StatusCode.OK:
                     break
+                status = await probe
+                self._note_version(status.weights_version)  # Another daemon may have given them.
                 if self.state == "ready":  # Before, its runs have not told it of their contexts.
-                    self.adapters_in_use = set((await probe).adapters_in_use)
+                    self.adapters_in_use = set(status.adapters_in_use)
                 self.state = "ready" if self.state == "unresponsive" else self.state
                 await asyncio.wait([ended], timeout=PROBE_SECONDS)
             self.state = "restarting" if self.state in ("ready", "unresponsive") else self.state
