@@ -61,8 +61,7 @@ class Uplink:
         frames = asyncio.Queue[pb.Commands]()
         # Only an engine that runs answers this.
         status = await stub.GetStatus(pb.StatusRequest(), metadata=metadata, wait_for_ready=True)
-        seen = self.link.weights_version if self.link else 0
-        if status.weights_version < max(seen, self.least_weights_version):
+        if status.weights_version < self.least_weights_version:
             return  # The daemon is sending them.
         info = await stub.Describe(pb.Empty(), metadata=metadata)
         if not (link := self.link):

@@ -63,8 +63,12 @@ class Worker:
         if model not in self._uplinks:
             flush = self._slicer.request_round
             self._uplinks[model] = Uplink(Endpoint(*endpoint), shares_disk, flush)
-        self._uplinks[model].least_weights_version = weights_version
+        self.demand_weights(model, weights_version)
         self._spawn(self._attach(id, self._uplinks[model]))
+
+    def demand_weights(self, model: str, version: int) -> None:
+        if model in self._uplinks:
+            self._uplinks[model].least_weights_version = version
 
     def abandon(self, model: str, message: str) -> None:
         if model in self._uplinks:

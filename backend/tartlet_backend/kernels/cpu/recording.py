@@ -164,7 +164,7 @@ class Recorder:
             else:
                 parts = [getattr(step, "_make", tuple)(map(moved, step)) for step in steps]
                 segments.append(_Compiled(self._kernels, parts))
-        self._steps.clear()  # This object is in a cycle, and must not keep weights that are replaced.
+        self._steps.clear()  # This object is in a cycle, and must not keep old weights alive.
         inputs = [moved(example) for example in self._examples]
         return Replay(inputs, segments, moved(output.example))
 

@@ -44,6 +44,9 @@ class Users(Protocol):
     async def attach(self, backend: "Backend") -> None:
         """Returns once they are connected."""
 
+    def demand_weights(self, model: str, version: int) -> None:
+        """From now on, they connect to no backend with older ones."""
+
     def abandon(self, model: str, message: str) -> None:
         """Fails the work that waits for it."""
 
@@ -57,6 +60,7 @@ class Backend:
         self.state = "loading"
         self.backoff = Backoff()
         self._patience = settings.hang_timeout
+        self._users: Users | None = None
         self._stub: BackendStub | None = None
         self.info: pb.ModelInfo | None = None
         self.weights_version = 0  # The newest that it is known to have had, in any life.
@@ -73,6 +77,7 @@ class Backend:
 
     async def supervise(self, users: Users, prepare: Prepare) -> None:
         """Keeps it running until this is cancelled. Each life begins with `prepare`."""
+        self._users = users
         try:
             while True:
                 try:
@@ -196,7 +201,9 @@ class Backend:
                 call.cancel()
 
     def _note_version(self, version: int) -> int:
-        self.weights_version = max(self.weights_version, version)
+        if version > self.weights_version and self._users:
+            self.weights_version = version
+            self._users.demand_weights(self.name, version)
         return version
 
     async def _put(self, method: str, path: str, chunks: AsyncIterable[bytes]) -> None:

@@ -58,6 +58,10 @@ class Workers:
                 if worker in self._alive:  # Otherwise its successor connects by itself.
                     raise
 
+    def demand_weights(self, model: str, version: int) -> None:
+        for worker in self._alive:
+            worker.tell("demand_weights", model, version)
+
     def abandon(self, model: str, message: str) -> None:
         for worker in self._alive:
             worker.tell("abandon", model, message)
