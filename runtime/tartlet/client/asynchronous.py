@@ -23,7 +23,8 @@ class AsyncClient(BaseClient):
         self._http = httpx.AsyncClient(**self._http_settings)
 
     async def upload(self, path: Inferlet, name: str | None = None) -> str:
-        return str((await self._send(self._upload_request(path, name)))["ref"])
+        request = await asyncio.to_thread(self._upload_request, path, name)  # It may run pip.
+        return str((await self._send(request))["ref"])
 
     async def run(self, inferlet: Inferlet, /, **args: Any) -> Any:
         request = self._run_request(await self._ref(inferlet), args, stream=False)
@@ -73,7 +74,8 @@ class AsyncClient(BaseClient):
 
     async def _ref(self, inferlet: Inferlet) -> str:
         if is_path(inferlet):
-            return str((await self._send(self._file_request("POST", inferlet)))["ref"])
+            request = await asyncio.to_thread(self._file_request, "POST", inferlet)
+            return str((await self._send(request))["ref"])
         return str(inferlet)
 
     async def _put(self, file: TensorFile, model: str | None, *path: str) -> Any:
