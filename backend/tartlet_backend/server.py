@@ -18,6 +18,7 @@ from tartlet_backend.protocol import Listening, TartletError, backend_pb2_grpc
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.endpoint import GRPC_OPTIONS, SECRET_KEY
 from tartlet_backend.snapshots.spool import Spool
+from tartlet_backend.updates.receiving import received
 from tartlet_backend.updates.service import Updates
 
 MAX_MESSAGE = 1000
@@ -71,9 +72,13 @@ class Service(backend_pb2_grpc.BackendServicer):
         return pb.Found(found=self.engine.adapters.touch(request.path))
 
     def PutAdapter(self, chunks: Iterator[pb.Chunk], context: grpc.ServicerContext) -> pb.Empty:
-        ref = next(chunks, pb.Chunk()).path
+        first = next(chunks, pb.Chunk())
         with _explaining(context):
-            self.updates.put_adapter(ref, (chunk.data for chunk in chunks), self.spool.folder)
+            if first.file:
+                self.updates.put_adapter(first.path, self.spool.locate(first.file))
+            else:
+                with received((chunk.data for chunk in chunks), self.spool.folder) as file:
+                    self.updates.put_adapter(first.path, file)
         return pb.Empty()
 
     def PutWeights(

@@ -11,14 +11,16 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("path", "data", "weights_version")
+    __slots__ = ("path", "data", "weights_version", "file")
     PATH_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
     path: str
     data: bytes
     weights_version: int
-    def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ..., weights_version: _Optional[int] = ...) -> None: ...
+    file: str
+    def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ..., weights_version: _Optional[int] = ..., file: _Optional[str] = ...) -> None: ...
 
 class Found(_message.Message):
     __slots__ = ("found",)

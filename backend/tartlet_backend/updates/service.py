@@ -38,17 +38,15 @@ class Updates:
         self._original = original
         self._updating = threading.Lock()
 
-    def put_adapter(self, ref: str, chunks: Iterable[bytes], folder: Path) -> None:
+    def put_adapter(self, ref: str, file: Path) -> None:
         limits = self._executor.decoder, self._info.adapter_rank
-        with received(chunks, folder) as file:
-            try:
-                adapter = in_own_thread(lambda: read_upload(file, *limits))
-            except Misfit as misfit:
-                message = f"the adapter is not for {self._info.name}: {misfit}."
-                raise TartletError("invalid-argument", message) from None
-            except ModelError as error:
-                message = f"the adapter can't be used: {error}"
-                raise TartletError("invalid-argument", message) from None
+        try:
+            adapter = in_own_thread(lambda: read_upload(file, *limits))
+        except Misfit as misfit:
+            message = f"the adapter is not for {self._info.name}: {misfit}."
+            raise TartletError("invalid-argument", message) from None
+        except ModelError as error:
+            raise TartletError("invalid-argument", f"the adapter can't be used: {error}") from None
         self._engine.ask(lambda: self._engine.adapters.add(ref, adapter))
 
     @contextmanager

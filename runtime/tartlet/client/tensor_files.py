@@ -96,17 +96,23 @@ def weights_file(source: Any) -> TensorFile:
 
 
 def _of_peft_model(model: Any) -> tuple[dict[str, Any], Any]:
-    from peft import get_peft_model_state_dict
-
     active = model.active_adapters
     names = active() if callable(active) else active  # A method in transformers' own models.
     if len(names) != 1:
         raise invalid(f"the model has {len(names)} active adapters. Choose one with `set_adapter`.")
-    # Otherwise PEFT would ask the hub whether the vocabulary has grown.
-    tensors = get_peft_model_state_dict(model, adapter_name=names[0], save_embedding_layers=False)
+    (name,) = names
+    config = model.peft_config[name]
+    trains_biases = getattr(config, "bias", "none") != "none"  # The backend refuses those.
+    # PEFT's own way to list them takes as long as the whole upload.
+    own = re.compile(rf"(\.(?:lora_\w+|modules_to_save|trainable_\w+))\.{re.escape(name)}(?=\.|$)")
+    tensors = {
+        own.sub(r"\1", key).replace("_orig_mod.", ""): tensor  # torch.compile adds that.
+        for key, tensor in model.named_parameters()
+        if own.search(key) or (trains_biases and tensor.requires_grad and key.endswith(".bias"))
+    }
     prefix = "base_model.model."
-    prefixed = {prefix + name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-    return prefixed, model.peft_config[names[0]]
+    prefixed = {prefix + key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    return prefixed, config
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -84,10 +84,18 @@ class ServedAdapters:
                     return
                 async with self._sending[tenant]:
                     if not await backend.has_adapter(ref):
-                        async with aclosing(chunks_of(self._files, await begin_reading())) as data:
-                            await backend.put_adapter(ref, data)
+                        await self._give(backend, ref, await begin_reading())
                 return
             except TartletError as error:
                 if error.kind != "backend-lost" or is_last_try:
                     raise
                 await asyncio.sleep(SWEEP_SECONDS)  # Until the daemon has noticed too.
+
+    async def _give(self, backend: Backend, ref: str, handle: str) -> None:
+        try:
+            if backend.location.shares_disk:
+                return await backend.open_adapter(ref, await self._files.path_of(handle))
+            async with aclosing(chunks_of(self._files, handle)) as chunks:
+                await backend.put_adapter(ref, chunks)
+        finally:
+            await self._files.close(handle)

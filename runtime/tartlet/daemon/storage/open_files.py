@@ -22,8 +22,8 @@ class OpenFile:
     file: IO[bytes]
     offset: int = 0  # The bytes that were read or written.
     used_at: float = field(default_factory=time.monotonic)
-    # For a write. Closing `replacing` puts the file in its place.
     path: Path = Path()
+    # For a write. Closing `replacing` puts the file at its path.
     tenant: str = ""
     replacing: ExitStack = field(default_factory=ExitStack)
 
@@ -54,7 +54,12 @@ class OpenFiles:
     @in_thread
     def begin_rereading(self, handle: str) -> str:
         """Another handle, for what has been written to this one."""
-        return self._read_from(duplicate(self._find(handle).file))[0]
+        file = self._find(handle).file
+        return self._add(OpenFile(duplicate(file), path=Path(str(file.name))))
+
+    async def path_of(self, handle: str) -> str:
+        """Of a file with a name that is being read."""
+        return str(self._find(handle).path)
 
     async def close(self, handle: str) -> None:
         self._close(handle)
@@ -64,7 +69,7 @@ class OpenFiles:
 
     def _read_from(self, file: IO[bytes]) -> tuple[str, int]:
         """A handle, and the size."""
-        return self._add(OpenFile(file)), os.fstat(file.fileno()).st_size
+        return self._add(OpenFile(file, path=Path(str(file.name)))), os.fstat(file.fileno()).st_size
 
     def _write_to(self, path: Path, tenant: str = "") -> str:
         with explaining(path), ExitStack() as stack:

@@ -165,6 +165,12 @@ class Backend:
     async def put_adapter(self, ref: str, chunks: AsyncIterable[bytes]) -> None:
         await self._put("PutAdapter", ref, chunks)
 
+    async def open_adapter(self, ref: str, file: str) -> None:
+        """For one that shares the disk."""
+        with self._carrying() as stub:
+            chunks = iter([pb.Chunk(path=ref, file=file)])
+            await stub.PutAdapter(chunks, metadata=self.location.endpoint.metadata)
+
     async def ask_weights_version(self) -> int:
         with self._carrying() as stub:
             status = await stub.GetStatus(
