@@ -57,7 +57,7 @@ def new_adapter(client: tartlet.Client, model: torch.nn.Module, streams: int, re
     ref = client.upload(INFERLETS / "ticking.py")
     ticks: list[float] = []
     with client.launch(ref, streams=streams) as run:
-        threading.Thread(target=lambda: collect(run, ticks), daemon=True).start()
+        (reader := threading.Thread(target=collect, args=(run, ticks))).start()
         found = []
         for _ in range(2 * repeats + 1):
             change(model)
@@ -68,6 +68,7 @@ def new_adapter(client: tartlet.Client, model: torch.nn.Module, streams: int, re
             gap = max(b - a for a, b in pairwise([*ticks[first:], time.perf_counter()]))
             found.append((took, step, took / step, gap / step))
         run.cancel()
+        reader.join()
     names = "s", "s of a step", "in steps", "the streams' longest wait in steps"
     medians = dict(zip(names, map(statistics.median, zip(*found, strict=True)), strict=True))
     return {"what": f"a rank-16 adapter, beside {streams} streams"} | medians | {"at most": 20}
