@@ -141,12 +141,13 @@ def _conform(value: Any, schema: Schema) -> Any:
         return _conform_array(value, schema)
     if "anyOf" in schema:
         found = _TYPES[type(value)]
+        cause: tuple[Any, ...] = ()
         for option in sorted(schema["anyOf"], key=lambda option: option.get("type") != found):
             try:
                 return _conform(value, option)
-            except ValueError:
-                continue
-        raise ValueError
+            except ValueError as error:
+                cause = cause or error.args
+        raise ValueError(*cause)
     if "enum" in schema and value not in schema["enum"]:
         raise ValueError
     wanted = schema.get("type")

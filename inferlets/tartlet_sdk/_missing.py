@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterator
 _TABLE = "under [tool.tartlet] in the entry file's `# /// script` block"
 NOT_BUNDLED = (
     " This one has that table, but was sent as plain source. "
-    "`tartlet run`, `tartlet upload` and the Python client send what it names."
+    "`tartlet run`, `tartlet upload` and the Python client send what it names, "
+    "if its block opens with exactly `# /// script`."
 )
 
 

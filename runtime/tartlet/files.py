@@ -31,6 +31,8 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise invalid(f"cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise invalid(f"cannot read {str(path)!r}: no file can have that name.") from None
 
 
 def read_text(path: Path) -> str:

@@ -54,7 +54,7 @@ class Program:
                 if sum(member.file_size for member in members) > limit:
                     message = f"its files hold more than {limit >> 20} MiB (--upload-size)."
                     raise TartletError("limit-exceeded", message)
-                bodies = {m.filename: archive.open(m).read(m.file_size) for m in members}
+                bodies = {m.filename: bundles.read_member(archive, m) for m in members}
         except TartletError:
             raise
         except Exception as error:  # Each compression method has errors of its own.
@@ -109,6 +109,14 @@ def read_program(path: Path) -> Program:
             # With no time stamp, the same files always have the same digest.
             archive.writestr(zipfile.ZipInfo(name), files.read_bytes(file))
     return Program("main.py", packed.getvalue())
+
+
+def would_bundle(path: Path, file: Path) -> bool:
+    """Whether the inferlet's `files` name this one, which must exist."""
+    entry = path / "main.py" if path.is_dir() else path
+    if not (entry.is_file() and (declared := declaration_of(files.read_bytes(entry), entry.name))):
+        return False
+    return any(map(file.samefile, find_files(entry.parent, declared.files).values()))
 
 
 def declaration_of(entry: bytes, name: str) -> Declaration | None:

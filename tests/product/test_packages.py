@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -495,3 +496,59 @@ def test_the_example_of_the_docs_runs(client, tmp_path):
     blocks = re.findall(r'title="(.*?)"\n(.*?)```', (ROOT / "docs/packages.md").read_text(), re.S)
     folder = write(tmp_path, dict(blocks))
     assert client.run(folder / "ask.py", topic="tides")["prompt"] == "Explain tides in one line."
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_that_understates_its_size_is_not_unpacked_whole(method):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", method) as zipped:
+        zipped.writestr("honest", text := os.urandom(5000) + bytes(5000))
+        with zipped.open("large", "w") as member:
+            for _ in range(10 if method == zipfile.ZIP_BZIP2 else 2):
+                member.write(bytes(20 << 20))
+    zipped = zipfile.ZipFile(packed)
+    assert archive.read_member(zipped, zipped.getinfo("honest")) == text
+    zipped.getinfo("large").file_size = 10
+    tracemalloc.start()
+    try:
+        with pytest.raises(zipfile.BadZipFile):
+            archive.read_member(zipped, zipped.getinfo("large"))
+        assert (
+            tracemalloc.get_traced_memory()[1] < (150 if method == zipfile.ZIP_BZIP2 else 15) << 20
+        )
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_cache_keeps_what_was_used_last_and_counts_small_files_too(tmp_path):
+    for number in range(5):
+        (path := tmp_path / f"{number}.files").touch()
+        os.utime(path, (number, number))
+    cache.note_use(str(tmp_path / "0.files"))
+    cache.remove_oldest(tmp_path / "*.files", 2 << 20)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["0", "3", "4"]
+
+
+def test_map_refuses_to_bundle_its_own_results(tmp_path):
+    write(tmp_path, {"a.py": table(files=["*.jsonl"]) + NOTHING, "rows.jsonl": "{}\n"})
+    done = cli("map", "a.py", "--input", "rows.jsonl", "--output", "out.jsonl", cwd=tmp_path)
+    assert "could not be resumed" in done.stderr and not (tmp_path / "out.jsonl").exists()
+
+
+def test_native_rows_do_not_meet_in_a_module_that_they_import_late(llama, tmp_path):
+    main = "import asyncio\nasync def main(n):\n await asyncio.sleep(0.05)\n import aid\n"
+    files = {"p/main.py": main + " aid.seen.append(n)\n return aid.seen", "p/aid.py": "seen = []"}
+    write(tmp_path, files | {"rows.jsonl": '{"n": 1}\n{"n": 2}\n'})
+    words = (
+        "map",
+        "--native",
+        "--model",
+        llama,
+        "p",
+        "--input",
+        "rows.jsonl",
+        "--output",
+        "out.jsonl",
+    )
+    assert cli(*words, cwd=tmp_path).returncode == 0
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [line["result"] for line in lines if "result" in line] == [[1], [2]]

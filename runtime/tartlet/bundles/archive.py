@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,11 @@ MANIFEST = "tartlet-bundle.json"
 OWN = "inferlet/"
 PACKAGES = "packages/"
 MAX_FILES = 50_000  # With the folders.
-MAX_NAMES = 8 << 20  # The characters of all paths, or of the manifest. Each guest gets them.
+MAX_NAMES = 2 << 20  # The characters of all paths, or of the manifest. Each guest gets them.
 MAX_BYTES = 900 << 20  # The highest --upload-size.
 MAX_PATH = 1024
 MAX_DEPTH = 64
+_UNFIT = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _NAME_OFFSET = 30  # Of the first member's name in a zip.
 
 
@@ -65,8 +67,20 @@ class Archive:
             raise invalid(f"the bundle lacks its entry, {self.entry[:200]!r}.")
 
     def read(self, name: str) -> bytes:
-        with _reading(), self._zip.open(name) as member:
-            return member.read(self._zip.getinfo(name).file_size)
+        with _reading():
+            return read_member(self._zip, self._zip.getinfo(name))
+
+
+def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    """It takes little more memory than the size that the zip states."""
+    with archive.open(info) as member:
+        if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            return member.read(info.file_size)
+        # For the other methods zipfile unpacks all that it has read, and 4 KiB can hold gigabytes.
+        member.MIN_READ_SIZE = 64  # type: ignore[attr-defined]
+        data = io.BytesIO()
+        data.writelines(iter(lambda: member.read1(64), b""))  # type: ignore[attr-defined]
+        return data.getvalue()
 
 
 def is_plain_path(name: str) -> bool:
@@ -114,8 +128,9 @@ def _check_paths(names: list[str]) -> None:
             raise TartletError("limit-exceeded", f"the path {name[:200]!r} has over {limit}.")
         if not is_plain_path(name) or not name.startswith((OWN, PACKAGES)):
             raise invalid(f"the bundle's file {name!r} is not within {OWN} or {PACKAGES}.")
-        if name != name.encode(errors="replace").decode():
-            raise invalid(f"the name of {name.removeprefix(OWN)!r} is not UTF-8. Rename the file.")
+        if _UNFIT.search(name):
+            cause = "is not UTF-8, or has a control character"
+            raise invalid(f"the name of {name.removeprefix(OWN)!r} {cause}. Rename the file.")
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
     if both := folders.intersection(names):

@@ -1,4 +1,4 @@
-"""Chooses and downloads wheels for the guest's Python, with pip. No package's code is run."""
+"""Chooses and downloads wheels for the guest's Python, with pip."""
 
 import re
 import subprocess

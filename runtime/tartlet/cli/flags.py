@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def read_args(given: str | None) -> dict[str, Any]:
     name = "--args"
     if given.startswith("@"):
         name = given[1:]
-        given = files.decode(files.read_bytes(Path(name).expanduser()), name)
+        given = files.decode(files.read_bytes(Path(os.path.expanduser(name))), name)
     if not isinstance(args := files.parse_json(given, name), dict):
         raise invalid(f'{name} must be a JSON object, such as {{"prompt": "Hello"}}.')
     return args
@@ -40,7 +41,7 @@ def parse_flags(
 
 
 def _load(name: str) -> Any:
-    return arrays.read_npy(files.read_bytes(Path(name).expanduser()), name)
+    return arrays.read_npy(files.read_bytes(Path(os.path.expanduser(name))), name)
 
 
 def read_flags(command: str, inferlet: Schema, flags: list[str]) -> dict[str, Any]:

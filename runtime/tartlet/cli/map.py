@@ -4,7 +4,7 @@ import asyncio
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,11 +20,12 @@ from tartlet.mapping.runs import Runner, Runs
 from tartlet.mapping.sweep import read_sweep
 from tartlet.mapping.tables import Table, read_table
 from tartlet.naming import find_model
-from tartlet.program import is_path, read_program
+from tartlet.program import is_path, read_program, would_bundle
 
 if TYPE_CHECKING:
     from tartlet.mapping.job import Job
 
+CONCURRENCY = 32
 HELP = {"-h", "--help"}
 # An inferlet of the first release may have one of these itself, and then it stays the inferlet's.
 ADDED_LATER = {
@@ -58,8 +59,7 @@ def add_commands(commands: Any) -> None:
         "--concurrency",
         metavar="N",
         type=checked(whole(1, 1000)),  # Each has a connection, and 1,024 files is a common limit.
-        default=32,
-        help="how many rows run at once (default: 32)",
+        help=f"how many rows run at once (default: {CONCURRENCY})",
     )
     parser.add_argument("--retry", action="store_true", help="run the failed rows again")
     parser.add_argument(
@@ -85,7 +85,7 @@ def map_(options: Namespace) -> int:
         flags = _take_newer_options(name, flags, options, partial(_describe, name, options))
     if options.native:
         return _map_natively(name, flags, late, options)
-    source, target = _paths(options)
+    source, target = _paths(name, options)
     table = read_table(source)
     args = read_args(options.args)
     if is_path(name):
@@ -106,7 +106,7 @@ def map_(options: Namespace) -> int:
 
         async def run(job: "Job") -> None:
             async with sender:
-                await job.run(options.concurrency)
+                await job.run(options.concurrency or CONCURRENCY)
 
         with _job(target, arguments, inferlet["digest"], model, runs, options.retry) as job:
             asyncio.run(run(job))
@@ -125,16 +125,19 @@ def _map_natively(name: str, flags: list[str], late: set[str], options: Namespac
     with redirect_stdout(sys.stderr):  # Where a guest's prints go in the sandbox too.
         inferlet = run_to_end(describe(program, settings))
     flags = _take_newer_options(name, flags, options, lambda _: inferlet)
-    source, target = _paths(options)
+    source, target = _paths(name, options)
     _refuse_ambiguous(late, inferlet)
     args = read_args(options.args) | read_flags(f"tartlet map {name}", inferlet, flags)
     arguments = _arguments(read_table(source), inferlet, args, options)
+
+    # Rows that run together would find each other's modules.
+    usual = CONCURRENCY if len(read_program(path).sources(settings.upload_size << 20)) == 1 else 1
 
     async def run() -> int:
         runs = NativeRuns(program, native_settings(options), options.priority, options.timeout)
         async with runs.serving() as model:
             with _job(target, arguments, digest, model, runs, options.retry) as job:
-                await job.run(options.concurrency)
+                await job.run(options.concurrency or usual)
         return int(job.has_failures)
 
     with redirect_stdout(sys.stderr):
@@ -223,11 +226,24 @@ def _refuse_ambiguous(late: set[str], inferlet: dict[str, Any]) -> None:
         )
 
 
-def _paths(options: Namespace) -> tuple[Path, Path]:
-    if missing := [flag(name) for name in ("input", "output") if not getattr(options, name)]:
+def _paths(name: str, options: Namespace) -> tuple[Path, Path]:
+    if missing := [flag(each) for each in ("input", "output") if not getattr(options, each)]:
         raise invalid(f"`tartlet map` needs {' and '.join(missing)}. See `tartlet map --help`.")
     source = Path(options.input).expanduser()
     target = Path(options.output).expanduser()
     if source.resolve() == target.resolve():
         raise invalid(f"{source} is both --input and --output. Give another --output.")
+    if is_path(name) and _would_send(Path(name).expanduser(), target):
+        raise invalid(
+            f"the inferlet's `files` would include {target}, so it would change with each result, "
+            "and could not be resumed. Give an --output that they don't name."
+        )
     return source, target
+
+
+def _would_send(inferlet: Path, target: Path) -> bool:
+    with ExitStack() as stack:
+        with suppress(OSError):  # It exists, or opening it for the results will say why it can't.
+            target.touch(exist_ok=False)
+            stack.callback(target.unlink)
+        return target.exists() and would_bundle(inferlet, target)

@@ -14,6 +14,7 @@ from tartlet.daemon.storage.uploads import Uploads
 from tartlet.daemon.supervisor.compiling import Compiler, stamp, unpack
 from tartlet.errors import TartletError, invalid, suggestion
 from tartlet.program import Program, check_name, read_program
+from tartlet.sandbox.cache import note_use
 
 # For each tenant.
 KEPT_PROGRAMS = 1024
@@ -174,6 +175,8 @@ class Catalog:
         recent[ref] = recent.pop(ref)
         payload = recent[ref][1]
         path, then = payload.get("component") or payload.get("bundle") or (None, None)
+        if path:
+            note_use(path)
         return payload if not path or (then and stamp(path) == then) else None
 
     def _remember(self, tenant: str, inferlet: Inferlet, payload: Payload) -> None:

@@ -1,6 +1,7 @@
 """The .npy files that a row's arguments name."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -58,4 +59,4 @@ class ArrayFiles:
         return digest
 
     def _read(self, path: str) -> bytes:
-        return files.read_bytes(self._folder / Path(path).expanduser())
+        return files.read_bytes(self._folder / os.path.expanduser(path))

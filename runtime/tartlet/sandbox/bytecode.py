@@ -6,7 +6,6 @@ compiled when the rest of its bundle changes.
 """
 
 import asyncio
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,12 +14,12 @@ from typing import Protocol
 import xxhash
 
 from tartlet.errors import TartletError
+from tartlet.sandbox.cache import DISK_BLOCK, remove_oldest
 from tartlet_backend.process import atomic
 
 SPACE = 256 << 20
 MAX_CODE = 16 << 20
 TRIM_AFTER = 16 << 20  # Bytes written.
-DISK_BLOCK = 4096
 IDLE_SECONDS = 0.5  # For which the compiling guest waits for another module.
 _SUFFIX = ".code"
 _CHECKSUM_SIZE = 16
@@ -83,21 +82,9 @@ class Bytecode:
 
     async def _keep(self, key: str, code: bytes) -> None:
         if self._until_trim <= 0:
-            await asyncio.to_thread(trim, self._folder, SPACE - TRIM_AFTER)
+            others = self._folder / f"*{_SUFFIX}"
+            await asyncio.to_thread(remove_oldest, others, SPACE - TRIM_AFTER, DISK_BLOCK)
             self._until_trim = TRIM_AFTER
         self._until_trim -= len(code) + DISK_BLOCK
         with atomic.replacing(self._folder / f"{key}{_SUFFIX}") as partial:
             partial.write_bytes(xxhash.xxh3_128_digest(code) + code)
-
-
-def trim(folder: Path, space: int) -> None:
-    """Removes what was used longest ago."""
-    kept = []
-    for entry in os.scandir(folder):
-        if entry.name.endswith(_SUFFIX):
-            with suppress(FileNotFoundError):  # Other workers trim too.
-                stat = entry.stat()
-                kept.append((max(stat.st_atime, stat.st_mtime), stat.st_size, entry.path))
-    for _, size, path in sorted(kept, reverse=True):
-        if (space := space - size - DISK_BLOCK) < 0:
-            Path(path).unlink(missing_ok=True)

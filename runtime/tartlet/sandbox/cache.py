@@ -1,6 +1,7 @@
 """Where compiled code is kept. A name holds all that its contents depend on."""
 
 import hashlib
+import os
 import platform
 import time
 from contextlib import suppress
@@ -14,6 +15,8 @@ from tartlet_backend.process import checksums
 
 INTERPRETER = Path(__file__).parent / "interpreter"
 BUNDLES_FORMAT = 1  # Of the files in `bundles_folder`.
+DISK_BLOCK = 4096
+SMALLEST = 1 << 20
 UNUSED_SECONDS = 14 * 24 * 3600
 
 
@@ -49,13 +52,25 @@ def bundle_path(tenant: str, digest: str) -> Path:
     return bundles_folder(tenant) / f"{digest}.files"
 
 
-def remove_oldest(pattern: Path, space: int) -> None:
-    """Leaves the newest of the files that match, and others up to so many bytes."""
-    with suppress(FileNotFoundError):
-        found = pattern.parent.glob(pattern.name)
-        for path in sorted(found, key=lambda path: -path.stat().st_mtime)[1:]:
-            if (space := space - path.stat().st_size) < 0:
-                checksums.discard(path)
+def note_use(path: str) -> None:
+    """The time of its last change stays, since that tells workers which file they have open."""
+    with suppress(OSError):
+        os.utime(path, ns=(time.time_ns(), os.stat(path).st_mtime_ns))
+
+
+def remove_oldest(pattern: Path, space: int, smallest: int = SMALLEST) -> None:
+    """Of the files that match, leaves the one that was used last, and others up to so many bytes.
+
+    Each counts for at least `smallest` bytes, which bounds their number too.
+    """
+    found = []
+    for path in pattern.parent.glob(pattern.name):
+        with suppress(FileNotFoundError):  # Other processes remove some too.
+            stat = path.stat()
+            found.append((max(stat.st_atime, stat.st_mtime), stat.st_size, path))
+    for _, size, path in sorted(found, reverse=True)[1:]:
+        if (space := space - max(size + DISK_BLOCK, smallest)) < 0:
+            checksums.discard(path)
 
 
 def remove_unused() -> None:

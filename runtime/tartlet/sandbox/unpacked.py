@@ -38,9 +38,16 @@ def write(archive: Archive, target: Path) -> None:
                 folder = folder.setdefault(parent, {})
             folder[base] = len(data)
         listing_offset = file.tell()
-        file.write(json.dumps({"tree": tree, "native": archive.native}).encode())
+        file.write(
+            json.dumps({"tree": tree, "native": archive.native}, ensure_ascii=False).encode(
+                errors="replace"
+            )
+        )
         index_offset = file.tell()
-        file.write(json.dumps(index).encode() + _FOOTER.pack(listing_offset, index_offset))
+        file.write(
+            json.dumps(index, ensure_ascii=False).encode()
+            + _FOOTER.pack(listing_offset, index_offset)
+        )
     checksums.write(target)
 
 
