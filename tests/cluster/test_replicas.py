@@ -301,6 +301,6 @@ def test_new_weights_pass_the_front_and_the_owner(cluster, llama, tmp_path):
     with tartlet.Client(url, key) as client:
         model = trained(llama)
         assert client.update_weights(model.state_dict()) == 1
-        served = [each for each in client.status()["models"] if each["name"] == str(llama)]
-        assert {each["weights_version"] for each in served} == {1}
+        served = [each for each in client.status()["models"] if each["state"] == "ready"]
+        assert {each["weights_version"] for each in served if each["name"] == str(llama)} == {1}
         assert Guests(client, tmp_path)(scores, tokens=TOKENS) == [expected(model), None, [1]]

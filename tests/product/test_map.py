@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -151,7 +152,9 @@ def test_it_resumes_with_no_row_lost_or_doubled(mapping, client, tmp_path, numbe
 def test_a_lost_daemon_is_not_the_failure_of_its_rows(llama, daemon, tmp_path, victim):
     with half_done(tmp_path, "--model", llama, "--workers", "1") as process:
         children = psutil.Process(process.pid).children(recursive=True)
-        next(child for child in children if victim in child.cmdline()).kill()
+        (chosen := next(child for child in children if victim in child.cmdline())).suspend()
+        time.sleep(1)  # A backend's death fails only a `take` that is under way.
+        chosen.kill()
         assert process.wait(60) == 1
         said = process.stderr.read()
     assert "The same command goes on" in said and "Traceback" not in said

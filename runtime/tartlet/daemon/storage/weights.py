@@ -10,6 +10,7 @@ from tartlet.config import Settings
 from tartlet.daemon.storage import manifests
 from tartlet.daemon.storage.open_files import OpenFile, OpenFiles, duplicate, explaining
 from tartlet.daemon.storage.threads import in_thread
+from tartlet.errors import TartletError
 
 
 class Stored(NamedTuple):
@@ -34,7 +35,8 @@ class Weights(OpenFiles):
         """A handle, and the version."""
         with manifests.locked(folder := self._folder(model)):
             fields = manifests.read(folder / "weights.json", version=int, file=str)
-            assert fields
+            if not fields:
+                raise TartletError("internal", f"the weights in {folder} have just been removed.")
             with explaining(path := folder / fields["file"]):
                 return self._read_from(path.open("rb"))[0], fields["version"]
 
