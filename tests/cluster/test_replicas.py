@@ -240,6 +240,7 @@ def test_the_shipped_config_scales_down_and_the_old_replicas_drain_first(
     config = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
     (application,) = config["applications"]
     application["args"] |= {"model": str(llama), "device": "cpu", "data_dir": str(cluster[2])}
+    application["args"]["dtype"] = "float32"  # As before: later tests compare with transformers.
     runs = [there.launch(wait) for there in each]
     # What `serve deploy` has the dashboard do.
     script = """if True:
