@@ -6,17 +6,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from tartlet.cli.options import add_command, add_data_options, add_server, any_daemon, connect
+from tartlet.cli.options import add_data_options, add_group, add_server, any_daemon, connect
 from tartlet.client.output import print_table
 from tartlet.program import default_name
 
 
 def add_commands(commands: Any) -> None:
     help = "Manage uploaded LoRA adapters."
-    group = commands.add_parser("adapters", help=help, description=help)
-    actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
     functions = {"upload": upload, "list": list_, "remove": remove}
-    parsers = {name: add_command(actions, name, function) for name, function in functions.items()}
+    parsers = add_group(commands, "adapters", help, functions)
     add_server(parsers["upload"])
     parsers["upload"].add_argument("folder", metavar="FOLDER", type=Path)
     parsers["upload"].add_argument("--name", help="by default the folder's")

@@ -7,7 +7,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from tartlet.cli.options import add_command, read_settings
+from tartlet.cli.options import add_group, read_settings
 from tartlet.client.output import print_table
 from tartlet.config import DEFAULT_TENANT
 from tartlet.daemon.auth.key_file import KeyFile
@@ -16,10 +16,8 @@ from tartlet.naming import API_KEY
 
 def add_commands(commands: Any) -> None:
     help = "Manage the API keys of a data folder. A daemon on it follows at once."
-    group = commands.add_parser("keys", help=help, description=help)
-    actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
     functions = {"create": create, "list": list_, "revoke": revoke}
-    parsers = {name: add_command(actions, name, function) for name, function in functions.items()}
+    parsers = add_group(commands, "keys", help, functions)
     for parser in parsers.values():
         parser.add_argument("--data-dir", metavar="DIR", help="the daemon's data folder")
         parser.add_argument("--config", metavar="FILE", help="the daemon's config, if it names one")

@@ -121,7 +121,7 @@ def _map_natively(name: str, flags: list[str], late: set[str], options: Namespac
 
     settings = native_settings(options)
     program = read_source(path := source_path(name), settings)
-    digest = read_program(path).digest
+    packed = read_program(path)
     with redirect_stdout(sys.stderr):  # Where a guest's prints go in the sandbox too.
         inferlet = run_to_end(describe(program, settings))
     flags = _take_newer_options(name, flags, options, lambda _: inferlet)
@@ -131,12 +131,13 @@ def _map_natively(name: str, flags: list[str], late: set[str], options: Namespac
     arguments = _arguments(read_table(source), inferlet, args, options)
 
     # Rows that run together would find each other's modules.
-    usual = CONCURRENCY if len(read_program(path).sources(settings.upload_size << 20)) == 1 else 1
+    usual = CONCURRENCY if len(packed.sources(settings.upload_size << 20)) == 1 else 1
 
     async def run() -> int:
+        # The settings are read again, since the newer options may have changed them.
         runs = NativeRuns(program, native_settings(options), options.priority, options.timeout)
         async with runs.serving() as model:
-            with _job(target, arguments, digest, model, runs, options.retry) as job:
+            with _job(target, arguments, packed.digest, model, runs, options.retry) as job:
                 await job.run(options.concurrency or usual)
         return int(job.has_failures)
 

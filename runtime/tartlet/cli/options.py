@@ -49,6 +49,13 @@ def add_command(commands: Any, name: str, function: Callable[..., Any]) -> Parse
     return parser
 
 
+def add_group(commands: Any, name: str, help: str, functions: dict[str, Any]) -> dict[str, Parser]:
+    """A command that has commands of its own. Gives the parser of each."""
+    group = commands.add_parser(name, help=help, description=help)
+    actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    return {each: add_command(actions, each, function) for each, function in functions.items()}
+
+
 def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     """Adapts one of the config's parsers for argparse."""
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tartlet.cli.options import add_command, add_data_options, any_daemon
+from tartlet.cli.options import add_data_options, add_group, any_daemon
 from tartlet.client.output import print_table
 from tartlet.errors import invalid
 from tartlet_backend.process import atomic
@@ -15,10 +15,8 @@ from tartlet_backend.process import atomic
 
 def add_commands(commands: Any) -> None:
     help = "Manage the snapshots that inferlets have saved."
-    group = commands.add_parser("snapshots", help=help, description=help)
-    actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
     functions = {"list": list_, "remove": remove, "export": export, "import": import_}
-    parsers = {name: add_command(actions, name, function) for name, function in functions.items()}
+    parsers = add_group(commands, "snapshots", help, functions)
     for parser in parsers.values():
         add_data_options(parser)
     parsers["list"].add_argument("--json", action="store_true", help="print JSON")

@@ -79,11 +79,7 @@ class AsyncClient(BaseClient):
         return str(inferlet)
 
     async def _put(self, file: TensorFile, model: str | None, *path: str) -> Any:
-        params = {} if model is None else {"model": model}
-        headers = {"Content-Length": str(file.size)}
-        content = _InThreads(file)
-        request = self._request("PUT", *path, content=content, params=params, headers=headers)
-        return await self._send(request)
+        return await self._send(self._put_request(_InThreads(file), file.size, model, *path))
 
     async def _send(self, request: httpx.Request) -> Any:
         with self._reaching():

@@ -101,6 +101,11 @@ class BaseClient:
         headers = self._headers | {"Content-Type": "application/json"}
         return self._request("POST", *path, content=content, headers=headers)
 
+    def _put_request(self, content: Any, size: int, model: str | None, *path: str) -> httpx.Request:
+        params = {} if model is None else {"model": model}
+        headers = {"Content-Length": str(size)}
+        return self._request("PUT", *path, content=content, params=params, headers=headers)
+
     def _upload_request(self, path: Inferlet, name: str | None) -> httpx.Request:
         name = default_name(Path(path)) if name is None else check_name(name)
         return self._file_request("PUT", path, name)

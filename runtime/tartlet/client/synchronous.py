@@ -83,11 +83,7 @@ class Client(BaseClient):
         return self._send(self._request(method, *path, **more))
 
     def _put(self, file: TensorFile, model: str | None, *path: str) -> Any:
-        params = {} if model is None else {"model": model}
-        headers = {"Content-Length": str(file.size)}
-        content = file
-        request = self._request("PUT", *path, content=content, params=params, headers=headers)
-        return self._send(request)
+        return self._send(self._put_request(file, file.size, model, *path))
 
     def _send(self, request: httpx.Request) -> Any:
         with self._reaching():
