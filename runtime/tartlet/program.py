@@ -43,18 +43,18 @@ class Program:
     def sources(self, limit: int) -> dict[str, str]:
         """The Python files by path, the entry first. `limit` is on their bytes, unpacked."""
         if self.is_bundle:
-            return _own_sources(bundles.Archive(self.body, limit))
+            return own_sources(bundles.Archive(self.body, limit))
         if not self.body.startswith(b"PK\3\4"):
             if self.filename.endswith(".wasm"):
                 raise invalid(f"{self.filename} is not a WebAssembly component.")
             return {self.filename: decode_source(self.body, self.filename)}
         try:
             with zipfile.ZipFile(io.BytesIO(self.body)) as archive:
-                members = [m for m in archive.infolist() if m.filename.endswith(".py")]
-                if sum(member.file_size for member in members) > limit:
+                members = {m.filename: m for m in archive.infolist() if m.filename.endswith(".py")}
+                if sum(member.file_size for member in members.values()) > limit:
                     message = f"its files hold more than {limit >> 20} MiB (--upload-size)."
                     raise TartletError("limit-exceeded", message)
-                bodies = {m.filename: bundles.read_member(archive, m) for m in members}
+                bodies = {name: bundles.read_member(archive, m) for name, m in members.items()}
         except TartletError:
             raise
         except Exception as error:  # Each compression method has errors of its own.

@@ -14,6 +14,7 @@ import sys
 import tarfile
 import tracemalloc
 import zipfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,7 +25,7 @@ from tartlet import Client, TartletError, testing
 from tartlet.bundles import archive
 from tartlet.bundles.resolver import GUEST_PYTHON
 from tartlet.daemon.auth.key_file import KeyFile
-from tartlet.program import read_program
+from tartlet.program import Program, read_program
 from tartlet.sandbox import bytecode, cache
 from tartlet_sdk import spawn
 
@@ -517,6 +518,21 @@ def test_a_member_that_understates_its_size_is_not_unpacked_whole(method):
         )
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_that_understates_a_size_is_refused_even_with_a_fitting_checksum(method):
+    def zipped(stated):
+        with zipfile.ZipFile(packed := io.BytesIO(), "w", method) as file:
+            file.writestr("main.py", "#" * 1000)
+            file.writestr("empty.py", "")
+            file.getinfo("main.py").file_size = stated
+            file.getinfo("main.py").CRC = zlib.crc32(b"#" * stated)
+        return Program("main.py", packed.getvalue())
+
+    assert zipped(1000).sources(1 << 20) == {"main.py": "#" * 1000, "empty.py": ""}
+    with pytest.raises(TartletError, match="can't be read"):
+        zipped(1).sources(1 << 20)
 
 
 def test_the_cache_keeps_what_was_used_last_and_counts_small_files_too(tmp_path):

@@ -1,5 +1,6 @@
 """A bundle as it travels and is stored: a zip with a manifest, `inferlet/` and `packages/`."""
 
+import copy
 import io
 import json
 import re
@@ -72,15 +73,21 @@ class Archive:
 
 
 def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    """It takes little more memory than the size that the zip states."""
-    with archive.open(info) as member:
+    """It unpacks little more than the size that the zip states, and raises if that is untrue."""
+    # zipfile would drop the excess in silence, so each of many members could cost its unpacking.
+    one_more = copy.copy(info)
+    one_more.file_size += 1
+    with archive.open(one_more) as member:
         if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            return member.read(info.file_size)
-        # For the other methods zipfile unpacks all that it has read, and 4 KiB can hold gigabytes.
-        member.MIN_READ_SIZE = 64  # type: ignore[attr-defined]
-        data = io.BytesIO()
-        data.writelines(iter(lambda: member.read1(64), b""))  # type: ignore[attr-defined]
-        return data.getvalue()
+            data = member.read(one_more.file_size)
+        else:  # For these zipfile unpacks all that it has read, and 4 KiB can hold gigabytes.
+            member.MIN_READ_SIZE = 64  # type: ignore[attr-defined]
+            parts = io.BytesIO()
+            parts.writelines(iter(lambda: member.read1(64), b""))  # type: ignore[attr-defined]
+            data = parts.getvalue()
+    if len(data) != info.file_size:
+        raise zipfile.BadZipFile(f"{info.filename[:200]!r} has another size than the zip states")
+    return data
 
 
 def is_plain_path(name: str) -> bool:
