@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import socket
 from types import SimpleNamespace
@@ -220,3 +221,15 @@ def test_an_unreadable_manifest_is_named_and_costs_no_file(text, cause, tmp_path
     asyncio.run(adapters.sweep([]))
     assert cause in json.dumps(asyncio.run(adapters.summaries("default")))
     assert list(tmp_path.glob("adapters/default/*.safetensors"))
+
+
+def test_a_manifest_that_can_be_read_again_is_listed_again(tmp_path):
+    shutil.copytree(TESTS / "data/adapters-1", tmp_path / "adapters")
+    manifest = tmp_path / "adapters/default/sample.json"
+    whole = manifest.read_bytes()
+    manifest.write_text("{")
+    os.utime(manifest.parent, (0, 0))  # Only the listing of a folder that has rested is kept.
+    adapters = Adapters(Settings(data_dir=str(tmp_path)))
+    assert "error" in asyncio.run(adapters.summaries("default"))[0]
+    manifest.write_bytes(whole)
+    assert "error" not in asyncio.run(adapters.summaries("default"))[0]

@@ -46,7 +46,9 @@ class Adapters(OpenFiles):
             if known and known[0] == changed.st_mtime_ns:
                 return known[1]
             summaries = self._summaries(folder)
-            if _age(changed) > CLOCK_SECONDS:
+            # A failed read may succeed the next time, with no change to the folder.
+            all_were_read = not any("error" in summary for summary in summaries)
+            if all_were_read and _age(changed) > CLOCK_SECONDS:
                 self._listed[folder] = changed.st_mtime_ns, summaries
             return summaries
         return []
