@@ -27,7 +27,7 @@ async def resolve(daemon: Daemon, tenant: str, name: str) -> Target:
     await daemon.loaded()
     try:
         plain = _split_plain(daemon, name)  # Most requests need no look at the uploads.
-        ref, model, adapter = plain or _split(daemon, name, await _adapters(daemon, tenant))
+        ref, model, adapter = plain or _split_adapted(daemon, name, await _adapters(daemon, tenant))
         technique = await daemon.catalog.find(tenant, ref) if ref else None
     except TartletError as error:
         if error.kind == "not-found":
@@ -59,7 +59,8 @@ async def all_names(daemon: Daemon, tenant: str) -> list[str]:
     for model, adapter in (fitting := await _adapters(daemon, tenant)):
         adapters.append(f"{model}+{adapter}")
         with suppress(TartletError):
-            if _split(daemon, adapter, fitting) == ("", model, adapter):
+            meaning = _split_plain(daemon, adapter) or _split_adapted(daemon, adapter, fitting)
+            if meaning == ("", model, adapter):
                 adapters.append(adapter)
     return models + adapters + [f"{name}@{model}" for model in models for name in techniques]
 
@@ -78,10 +79,8 @@ def _split_plain(daemon: Daemon, name: str) -> tuple[str, str, None] | None:
     return None
 
 
-def _split(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, str, str | None]:
-    """Models come first."""
-    if plain := _split_plain(daemon, name):
-        return plain
+def _split_adapted(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, str, str | None]:
+    """For a name that `_split_plain` doesn't know, since models come first."""
     for ref, rest in _cuts(name):
         if found := _with_adapter(daemon, rest, fitting):
             return ref, *found
