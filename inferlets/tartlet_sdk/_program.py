@@ -25,6 +25,7 @@ class Program:
         self._entry = next(iter(sources))
         self._paths = {folder + path: path for path in sources}  # By the name in their code.
         self._modules = {ENTRY}
+        self.is_one_file = len(sources) == 1
 
     def load(self) -> Callable[..., Any]:
         self._install()
@@ -73,7 +74,7 @@ class Program:
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         # Natively, other code imports too, and must not be given the inferlet's json.py.
-        if self._folder and (len(self._sources) == 1 or name in sys.stdlib_module_names):
+        if self._folder and (self.is_one_file or name in sys.stdlib_module_names):
             return None
         if spec := self._spec(name):
             self._modules.add(name)

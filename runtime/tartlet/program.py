@@ -141,7 +141,8 @@ def _bundle(entry: Path, declaration: Declaration, sources: dict[str, Path]) -> 
     return Program(entry.name, bundles.pack(entry.name, members, native))
 
 
-def _own_sources(archive: bundles.Archive) -> dict[str, str]:
+def own_sources(archive: bundles.Archive) -> dict[str, str]:
+    """As `Program.sources`, for a bundle that is open already."""
     entry = archive.entry
     sources = {entry: decode_source(archive.read(bundles.OWN + entry), entry)}
     for name in archive.names:

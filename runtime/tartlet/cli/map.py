@@ -117,11 +117,12 @@ def _map_natively(name: str, flags: list[str], late: set[str], options: Namespac
     from tartlet.cli.native import native_settings, source_path  # As slow as a worker to import.
     from tartlet.mapping.native_runs import NativeRuns, describe
     from tartlet.native_host.run import run_to_end
-    from tartlet.native_host.source import read_source
+    from tartlet.native_host.source import source_of
 
     settings = native_settings(options)
-    program = read_source(path := source_path(name), settings)
+    path = source_path(name)
     packed = read_program(path)
+    program = source_of(packed, path, settings)
     with redirect_stdout(sys.stderr):  # Where a guest's prints go in the sandbox too.
         inferlet = run_to_end(describe(program, settings))
     flags = _take_newer_options(name, flags, options, lambda _: inferlet)
@@ -131,7 +132,7 @@ def _map_natively(name: str, flags: list[str], late: set[str], options: Namespac
     arguments = _arguments(read_table(source), inferlet, args, options)
 
     # Rows that run together would find each other's modules.
-    usual = CONCURRENCY if len(packed.sources(settings.upload_size << 20)) == 1 else 1
+    usual = CONCURRENCY if program.is_one_file else 1
 
     async def run() -> int:
         # The settings are read again, since the newer options may have changed them.

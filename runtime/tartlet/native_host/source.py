@@ -11,29 +11,35 @@ from tartlet.bundles.archive import OWN, Archive
 from tartlet.config import Settings
 from tartlet.errors import TartletError, invalid
 from tartlet.native_host.bundled import BundledProgram
-from tartlet.program import declaration_of, read_program
+from tartlet.program import Program as Packed
+from tartlet.program import declaration_of, own_sources, read_program
 from tartlet_sdk._program import Program
 
 
 def read_source(path: Path, settings: Settings) -> Program:
-    if (program := read_program(path)).is_component:
+    return source_of(read_program(path), path, settings)
+
+
+def source_of(packed: Packed, path: Path, settings: Settings) -> Program:
+    """`packed` is what `read_program` has made of the path."""
+    if packed.is_component:
         raise invalid(f"{path} is a WebAssembly component, and only Python runs natively.")
     path = path.expanduser()
     folder = os.path.join(os.path.abspath(path if path.is_dir() else path.parent), "")
-    sources = program.sources(limit := settings.upload_size << 20)
-    if not program.is_bundle:
-        return Program(sources, folder)
-    entry = Path(folder, program.filename)
+    limit = settings.upload_size << 20
+    if not packed.is_bundle:
+        return Program(packed.sources(limit), folder)
+    archive = Archive(packed.body, limit)
+    entry = Path(folder, packed.filename)
     if not (declaration := declaration_of(files.read_bytes(entry), entry.name)):
         raise invalid(f"{path} is a packed bundle. To run natively, name its source.")
-    names = Archive(program.body, limit).names
-    own = [name.removeprefix(OWN) for name in names if name.startswith(OWN)]
+    own = [name.removeprefix(OWN) for name in archive.names if name.startswith(OWN)]
     packages = None
     if declaration.dependencies:
         from tartlet.bundles.installer import install  # Slow to import.
 
         packages = install(declaration.dependencies).folder
-    return BundledProgram(sources, folder, own, packages)
+    return BundledProgram(own_sources(archive), folder, own, packages)
 
 
 @contextmanager
