@@ -544,10 +544,12 @@ def test_the_cache_keeps_what_was_used_last_and_counts_small_files_too(tmp_path)
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["0", "3", "4"]
 
 
-def test_map_refuses_to_bundle_its_own_results(tmp_path):
-    write(tmp_path, {"a.py": table(files=["*.jsonl"]) + NOTHING, "rows.jsonl": "{}\n"})
-    done = cli("map", "a.py", "--input", "rows.jsonl", "--output", "out.jsonl", cwd=tmp_path)
-    assert "could not be resumed" in done.stderr and not (tmp_path / "out.jsonl").exists()
+@pytest.mark.parametrize("output", ["out.jsonl", "new/folder/out.jsonl"])
+def test_map_refuses_to_bundle_its_own_results(output, tmp_path):
+    write(tmp_path, {"a.py": table(files=["**/*.jsonl"]) + NOTHING, "rows.jsonl": "{}\n"})
+    done = cli("map", "a.py", "--input", "rows.jsonl", "--output", output, cwd=tmp_path)
+    assert "could not be resumed" in done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["a.py", "rows.jsonl"]
 
 
 def test_native_rows_do_not_meet_in_a_module_that_they_import_late(llama, tmp_path):

@@ -201,6 +201,14 @@ def test_the_command_line_uploads_lists_and_removes(client, made, tmp_path):
     assert "reads only safetensors" in adapters("upload", folder).stderr
 
 
+def test_map_says_how_to_give_an_inferlet_its_adapter(client, tmp_path):
+    (tmp_path / "a.py").write_text("async def main(adapter: str): ...")
+    (tmp_path / "rows.jsonl").write_text("{}\n")
+    words = "map", "a.py", "--input", "rows.jsonl", "--output", "out.jsonl", "--adapter", "sums"
+    done = cli(*words, "--server", client.url, "--api-key", client.api_key, cwd=tmp_path)
+    assert "give the inferlet's in --args" in done.stderr
+
+
 def test_the_sample_of_format_1_works_after_a_restart(llama, tmp_path):
     data = shutil.copytree(TESTS / "data/adapters-1", tmp_path / "data/adapters").parent
     (file,) = data.glob("adapters/default/*.safetensors")

@@ -85,6 +85,9 @@ def map_(options: Namespace) -> int:
         flags = _take_newer_options(name, flags, options, partial(_describe, name, options))
     if options.native:
         return _map_natively(name, flags, late, options)
+    if "--adapter" in late:  # If it is meant for the inferlet, a daemon's refusal would mislead.
+        without = Namespace(**vars(options) | {"adapter": None})
+        _refuse_ambiguous(late, _describe(name, without, set()))
     source, target = _paths(name, options)
     table = read_table(source)
     args = read_args(options.args)
@@ -244,8 +247,12 @@ def _paths(name: str, options: Namespace) -> tuple[Path, Path]:
 
 
 def _would_send(inferlet: Path, target: Path) -> bool:
+    """Patterns match only what exists, so the file and its folders are made for the moment."""
     with ExitStack() as stack:
         with suppress(OSError):  # It exists, or opening it for the results will say why it can't.
+            for folder in reversed([each for each in target.parents if not each.exists()]):
+                folder.mkdir()
+                stack.callback(folder.rmdir)
             target.touch(exist_ok=False)
             stack.callback(target.unlink)
         return target.exists() and would_bundle(inferlet, target)
