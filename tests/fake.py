@@ -134,6 +134,9 @@ class Device:
             raise TartletError("not-found", "no such snapshot")
         return self.files[order.path]
 
+    def end_load(self, order):
+        pass
+
     def _block(self, block):
         return [self.slots.get(block * PAGE_SIZE + at, GARBAGE) for at in range(PAGE_SIZE)]
 

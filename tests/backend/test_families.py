@@ -116,6 +116,19 @@ def test_forks_swapping_and_snapshots(name, tmp_path):
         assert_close(after(driver, sequence, 29), expected)
 
 
+def test_a_snapshot_that_was_sent_outlasts_a_wait_for_room(tmp_path):
+    options = BackendOptions("m", "cpu", "float32", kv_tokens=64, swap_tokens=0, eager=True)
+    checkpoint = Checkpoint.of(ModelFolder(families.model("olmo2")), options)
+    driver = Driver(load(checkpoint, options, Spool(tmp_path, shares_disk=False)).engine)
+    file = {"path": "tenant/snapshot"}
+    order = file | {"state": {"tokens": TOKENS, "positions": range(30)}, "space": 1 << 30}
+    driver.finish(driver.forward(saved := driver.create(TOKENS), save=order))
+    driver.send(drop=saved)
+    driver.finish(driver.forward(driver.create([7] * 64)))
+    (result,) = driver.finish(driver.forward(driver.create(), load=file))
+    assert result.state.tokens == TOKENS and not (tmp_path / file["path"]).exists()
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_hiding_and_renumbering(name):
     """The kept tokens saw the others, and after a shift of all positions the next can't tell."""

@@ -208,3 +208,17 @@ def test_a_bad_upload_is_refused_by_its_cause(settings, value, cause, llama, tmp
 def test_a_rank_above_the_slots_is_refused(llama, tmp_path):
     with pytest.raises(Misfit, match=r"rank is 4, and the limit is 2 \(--adapter-rank\)"):
         upload(start(llama), "a@0", tiny.make_adapter(llama, tmp_path / "a"), tmp_path, rank=2)
+
+
+def test_a_page_that_is_computed_on_top_of_old_kv_is_not_cached(tmp_path):
+    path, tokens = tiny.make_model(tmp_path / "m"), list(range(1, 50))
+    driver, model = start(path, step_tokens=32), trained(path)
+    driver.finish(driver.forward(old := driver.create(tokens[:10])))
+    fresh = driver.generate(driver.create(tokens), 1)
+    driver.append(old, tokens[10:])
+    mixed = driver.generate(old, 1)  # It shares all pages but its first with the fresh one.
+    update(driver, model.state_dict(), tmp_path)
+    driver.finish(fresh, mixed)
+    (later,) = driver.finish(driver.generate(driver.create(tokens), 1))
+    likeliest = model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1).max().item()
+    assert later.logprobs[0] == pytest.approx(likeliest, abs=1e-4)

@@ -228,6 +228,14 @@ def test_a_replica_that_dies_fails_its_runs_alone_and_is_replaced(each, client):
     wait_until(lambda: [m["state"] for m in client.status()["models"]] == ["ready"] * 4, 180)
 
 
+def test_new_weights_are_at_every_replica_when_the_call_returns(each, client, thinker):
+    assert client.update_weights((model := trained(thinker)).state_dict(), str(thinker)) == 1
+    served = [each for each in client.status()["models"] if each["name"] == str(thinker)]
+    assert [each["weights_version"] for each in served] == [1, 1]
+    for guest in each:
+        assert guest.on(str(thinker))(scores, tokens=TOKENS) == [expected(model), None, [1]]
+
+
 def test_the_shipped_config_scales_down_and_the_old_replicas_drain_first(
     each, client, cluster, llama
 ):

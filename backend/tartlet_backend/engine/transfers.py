@@ -38,6 +38,9 @@ class Archive(Protocol):
 
     def load(self, order: pb.Load) -> tuple[pb.State, Any]: ...
 
+    def end_load(self, order: pb.Load) -> None:
+        """Until then it may be loaded again."""
+
 
 class Shared(NamedTuple):
     sequence: Sequence
@@ -126,10 +129,16 @@ class Transfers:
             if self._moves.install(request, *loaded):
                 self._publish(request, loaded[0], with_arrays=False)
 
-        self._with_file(request, lambda: partial(self._archive.load, order), install)
+        # One that must wait for room reads the file again, so as to hold no memory meanwhile.
+        read = partial(self._archive.load, order)
+        self._with_file(request, lambda: read, install, partial(self._archive.end_load, order))
 
     def _with_file(
-        self, request: Request, begin: Callable[[], Callable[[], Any]], end: Callable[[Any], None]
+        self,
+        request: Request,
+        begin: Callable[[], Callable[[], Any]],
+        end: Callable[[Any], None],
+        when_done: Callable[[], None] = lambda: None,
     ) -> None:
         """`begin` gives the work for the thread. One at a time, since each holds a copy of KV."""
 
@@ -140,6 +149,8 @@ class Transfers:
 
         def finish(outcome: Callable[[], Any]) -> None:
             self._moves.attempt(request, lambda: end(outcome()))
+            if request.done:
+                when_done()
             self._file_is_under_way = False
             self._start_next_file()
 

@@ -262,15 +262,8 @@ class Sequence(Layout):
             self.pool.release(page)
         self.pool.moves += 1
         self.set_originals(None)
-        if self.recomputable_prefix < len(self):
+        if not self.is_plain:
             self.awaits = [Failed(failure)]
-
-    def note_new_weights(self) -> None:
-        """A job that it awaits may hold KV of the old ones for it."""
-        has_kv = any(page.computed or page.source for page in self.pages)
-        is_plain = self.recomputable_prefix >= len(self)
-        self.is_stale |= has_kv or not is_plain
-        self._path = []
 
     def set_expendable(self, expendable: bool) -> None:
         self.expendable = expendable
@@ -352,6 +345,19 @@ class Sequence(Layout):
             page.inherited = min(page.inherited, fill)
         page.extras = extras
         return page
+
+
+def note_new_weights(sequences: Collection[Sequence]) -> None:
+    """After the prefix cache has been cleared."""
+    for sequence in sequences:
+        has_kv = any(page.computed or page.source for page in sequence.pages)
+        # A job that it awaits may hold KV of the old weights for it.
+        sequence.is_stale |= has_kv or not sequence.is_plain
+        sequence._path = []
+    # A stale one may yet compute these on top of its old KV.
+    tainted = {page for sequence in sequences if sequence.is_stale for page in sequence.pages}
+    for sequence in sequences:
+        sequence.is_stale |= not tainted.isdisjoint(sequence.pages)
 
 
 def keep_for_good(pages: Iterable[Page]) -> None:

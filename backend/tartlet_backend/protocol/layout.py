@@ -25,6 +25,10 @@ class Layout:
     def __len__(self) -> int:
         return self.starts[-1]
 
+    @property
+    def is_plain(self) -> bool:
+        return self.recomputable_prefix >= len(self)
+
     def fill(self, number: int) -> int:
         return self.starts[number + 1] - self.starts[number]
 

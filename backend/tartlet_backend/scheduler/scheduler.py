@@ -10,7 +10,7 @@ from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import Extra
 from tartlet_backend.kv.pool import Pool
-from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.kv.sequence import Sequence, note_new_weights
 from tartlet_backend.plan import StepPlan
 from tartlet_backend.plan.hooks import NO_EFFECTS, Effects
 from tartlet_backend.plan.readouts import Masks, Readings
@@ -108,8 +108,7 @@ class Scheduler:
         """With no step in flight."""
         self.weights_version = version
         self.pool.cache.clear()
-        for sequence in self.pool.sequences:
-            sequence.note_new_weights()
+        note_new_weights(self.pool.sequences)
 
     def new_step(self) -> Step:
         parts = self._decode_rows, self.count_slots, self.budget

@@ -136,8 +136,7 @@ class SnapshotFiles:
     def load(self, order: pb.Load) -> tuple[pb.State, Any]:
         name = order.name
         config = self._config
-        with self._spool.using_up(order.path) as path:
-            metadata, entries = snapshot.read(path, name)
+        metadata, entries = snapshot.read(self._spool.locate(order.path), name)
 
         def tensor(key: str, dtype: torch.dtype, *shape: int) -> Tensor:
             if not (entry := entries.pop(key, None)):
@@ -195,6 +194,9 @@ class SnapshotFiles:
             unknown = reprlib.repr(min(entries))
             raise snapshot.damaged(name, f"this model has no place for its tensor {unknown}")
         return state, data
+
+    def end_load(self, order: pb.Load) -> None:
+        self._spool.discard(order.path)
 
     def _fingerprint_with(self, variant: pb.Variant) -> dict[str, str]:
         parts = self._fingerprint.copy()

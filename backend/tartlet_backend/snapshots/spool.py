@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from tartlet_backend.protocol import TartletError, snapshot
@@ -29,20 +29,19 @@ class Spool:
                     file.unlink()
         return self.folder / path
 
-    @contextmanager
-    def using_up(self, path: str) -> Iterator[Path]:
-        """A file of the folder is gone afterwards."""
-        location = self.locate(path)
-        try:
-            yield location
-        finally:
-            if not Path(path).is_absolute():
-                location.unlink(missing_ok=True)
+    def discard(self, path: str) -> None:
+        """Only a file of the folder goes."""
+        if not Path(path).is_absolute():
+            with suppress(OSError, TartletError):
+                self.locate(path).unlink()
 
     def put(self, path: str, chunks: Iterable[bytes]) -> None:
         with snapshot.replacing(self.locate(path), "") as partial, partial.open("wb") as file:
             file.writelines(chunks)
 
     def take(self, path: str) -> Iterator[bytes]:
-        with self.using_up(path) as location, location.open("rb") as file:
-            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+        try:
+            with self.locate(path).open("rb") as file:
+                yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+        finally:
+            self.discard(path)

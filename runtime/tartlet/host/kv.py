@@ -112,7 +112,7 @@ class Sequence(Resource):
         return self.history.tolist()
 
     def is_plain(self) -> bool:
-        return self.layout.recomputable_prefix >= len(self.history)
+        return self.layout.is_plain
 
     def set_priority(self, priority: int) -> None:
         self._configure(priority=min(priority, self.run.settings.max_priority))

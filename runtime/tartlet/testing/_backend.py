@@ -184,6 +184,9 @@ class _Device:
             )
         return state, data
 
+    def end_load(self, order: pb.Load) -> None:
+        """Its snapshots stay."""
+
     def _attended(self, plan: StepPlan, row: int) -> list[int]:
         """The tokens that a row attends to, its own included."""
         first = plan.page_starts[plan.row_starts.searchsorted(row, "right") - 1]
