@@ -14,6 +14,7 @@ from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.kernels.cpu import NumbaKernels
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
+from tartlet_backend.kv.states import States
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.sources import open_model
 from tartlet_backend.protocol import BackendOptions
@@ -41,6 +42,8 @@ def start(
     adapters=None,
     array_bytes=1 << 20,
     upload_rank=0,
+    states=24,
+    interval=256,
     **settings,
 ):
     if kernels in ("triton", "cuda-graphs"):
@@ -55,19 +58,20 @@ def start(
     config = checkpoint.config
     operations = kind(config, torch.device(device), getattr(torch, dtype))
     decoder = checkpoint.decoder(operations)
-    store = TensorStore(decoder, pages)
+    store = TensorStore(decoder, pages, states=states if config.states else 0)
     loaded = {name: decoder.load_adapter(each) for name, each in (adapters or {}).items()}
     variants = VariantStore(decoder, loaded, upload_rank)
     executor = ModelExecutor(decoder, store.cache, config.vocab_rows, variants)
     for group in store.cache.groups:
         group[:, 1:] = torch.nan  # As a page's last owner may have left it.
+    store.cache.states[1:] = torch.nan
     if kernels == "cuda-graphs":
         executor.record(sizes=(1, 4, 8))
     elif kernels == "recorded":
         executor.record()
-    scheduler = Scheduler(
-        Pool(store, pages, swap, 100), Budget(step_tokens, readouts), config.window
-    )
+    pool = Pool(store, pages, swap, 100, store.states and States(store.states, states, swap, 1))
+    budget = Budget(step_tokens, readouts, checkpoint_interval=interval)
+    scheduler = Scheduler(pool, budget, config.window)
     sizes = ModelSizes(config.vocab_rows, config.hidden, config.layers)
     more = {"sizes": sizes, "array_bytes": array_bytes, "uploads": variants.uploads}
     return Driver(CheckedEngine(scheduler, executor, None, None, overlap, **more))

@@ -53,6 +53,34 @@ NATIVE = {
     "olmo3": WINDOWS
     | {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default"}}},
 }
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+SHARED = EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 40}
+MAMBA = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 40,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 24,
+}
+HYBRID = {
+    "qwen3_5_text": DELTA | {"attention_bias": True},
+    "qwen3_5_moe_text": DELTA | SHARED | {"intermediate_size": None, "linear_num_key_heads": 4},
+    "qwen3_next": DELTA | SHARED | {"mlp_only_layers": [0], "linear_conv_kernel_dim": 3},
+    "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32}
+    | {"conv_bias": True},
+    "granitemoehybrid": MAMBA | {"num_local_experts": 4, "mamba_n_groups": 2},
+    "granitemoehybrid, dense": MAMBA
+    | {"num_local_experts": 0, "position_embedding_type": "rope"}
+    | {"mamba_proj_bias": True, "mamba_conv_bias": False},
+}
+NATIVE |= HYBRID
 LONG_TAIL = {
     "gpt2": {"head_dim": None, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"head_dim": None, "hidden_size": 48},  # Heads of 12.

@@ -51,6 +51,7 @@ class AttentionConfig(NamedTuple):
     has_sinks: bool = False
     head_norms: str = ""  # The heads that are normed before the rotation: "qk" or "qkv".
     # What it projects. With "qk" the keys are the values too, and with "q" it reads another's KV.
+    # With "" the layer has a state instead.
     projections: str = "qkv"
 
     @property
@@ -68,6 +69,76 @@ class ExpertsConfig(NamedTuple):
     normalised: bool = True  # The softmax is over the chosen ones, and not over all.
 
 
+class Recurrence(NamedTuple):
+    """Each head has a matrix S. A token decays it, adds outer(key, update), and reads query @ S.
+
+    The update is strength * (value - key @ S) by the *delta* rule, and in Mamba 2 strength * value.
+    """
+
+    heads: int
+    key_heads: int  # The heads of a group share their queries and keys.
+    key_dim: int
+    value_dim: int
+    delta: bool
+    tiled: bool = False  # A head's key head is its number modulo their count, as GGUF has some.
+
+    @property
+    def group_size(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def channels(self) -> int:
+        """Of a token's queries, keys and values together."""
+        return 2 * self.key_width + self.width
+
+    @property
+    def columns(self) -> tuple[int, int, int]:
+        """Where these three begin."""
+        if self.delta:
+            return 0, self.key_width, 2 * self.key_width
+        return self.width + self.key_width, self.width, 0
+
+    @property
+    def gates(self) -> int:
+        """For each head: by the delta rule one for its strength, and then one for its step."""
+        return self.heads * (1 + self.delta)
+
+    @property
+    def norm_group(self) -> int:
+        """The outputs that are normed together."""
+        return self.value_dim if self.delta else self.width // self.key_heads
+
+    @property
+    def size(self) -> int:
+        return self.width * self.key_dim
+
+
+class StateConfig(NamedTuple):
+    """Of the layers that have a state, which are all alike."""
+
+    layers: tuple[int, ...]
+    channels: int  # Of their convolution,
+    taps: int  # and the tokens that it spans.
+    recurrence: Recurrence | None = None
+
+    @property
+    def matrix_size(self) -> int:
+        return self.recurrence.size if self.recurrence else 0
+
+    @property
+    def size(self) -> int:
+        """The numbers of one layer's state."""
+        return self.matrix_size + (self.taps - 1) * self.channels
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
@@ -82,6 +153,8 @@ class ModelConfig:
     norm_offset: float = 0.0  # Is added to the weights of the norms.
     activation: Activation = SILU
     experts: ExpertsConfig | None = None
+    states: StateConfig | None = None
+    final_norm: str = "norm"  # Its name in the checkpoint.
     embedding_scale: float = 1.0
     layer_input_width: int = 0  # Of what each layer gets from a table of its own, by the token.
     logit_scale: float = 1.0
@@ -89,13 +162,17 @@ class ModelConfig:
     tied_embeddings: bool = False
     layouts: frozenset[Layout] = frozenset()  # Of its quantized weights,
     rounding: Layout | None = None  # among them that of --quantize.
-    biased: frozenset[str] = frozenset()  # The projections that have a bias, such as q_proj.
+    biased: frozenset[str] = frozenset()  # The projections with a bias: q_proj, or conv.out_proj.
     caveats: tuple[str, ...] = ()  # Settings that transformers follows only sometimes.
     own: Mapping[str, Any] = field(default_factory=dict)  # What only its family reads, as JSON.
 
     @cached_property
     def attention_kinds(self) -> list[AttentionConfig]:
-        return list(dict.fromkeys(self.attention))
+        return list(dict.fromkeys(layer for layer in self.attention if layer.projections))
+
+    @property
+    def state_layers(self) -> tuple[int, ...]:
+        return self.states.layers if self.states else ()
 
     @cached_property
     def rotaries(self) -> list[Rotary]:

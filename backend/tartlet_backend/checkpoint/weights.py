@@ -21,11 +21,14 @@ from tartlet_backend.checkpoint.stored import StoredTensor
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PREFIXES = re.compile(r"^((model|language_model|text_model)\.)*")
-_TOWERS = re.compile(r"(vision_|audio_tower|embed_vision|embed_audio|multi_modal_|connector)")
+# Parts for images and sound, and `mtp`, a head that drafts further tokens.
+_TOWERS = re.compile(
+    r"vision_|visual\.|audio_tower|embed_(vision|audio)|multi_modal_|connector|mtp\."
+)
 
 
 def usual_name(name: str) -> str | None:
-    """As a checkpoint of the text model alone has it. None for a part that only images need."""
+    """As a checkpoint of the text model alone has it. None for a part that text doesn't need."""
     rest = _PREFIXES.sub("", name)
     if _TOWERS.match(rest):
         return None

@@ -20,7 +20,13 @@ def require(condition: object, rule: str) -> None:
         raise Violation(rule)
 
 
-def check_append(command: pb.Append) -> None:
+def check_pages_alone(sequence: Sequence) -> None:
+    require(not sequence.trail, "with states, each token sees all before it")
+
+
+def check_append(sequence: Sequence, command: pb.Append) -> None:
+    if any(command.unseen):
+        check_pages_alone(sequence)
     count = len(command.tokens)
     for each in (command.positions, command.embeddings, command.unseen):
         require(len(each) in (0, count), "an append has one of each thing for each token")
@@ -53,6 +59,7 @@ def check_forward(sequence: Sequence, command: pb.Forward) -> None:
 
 
 def check_compact(sequence: Sequence, order: pb.Compact) -> None:
+    check_pages_alone(sequence)
     check_indices(sequence, order.keep)
     _check_state(order.state)
     require(len(order.state.tokens) == len(order.keep), "a state has the kept tokens")

@@ -13,6 +13,7 @@ from tartlet_backend.engine.checks import (
     check_compact,
     check_forward,
     check_indices,
+    check_pages_alone,
     require,
 )
 from tartlet_backend.engine.device_errors import DeviceErrors
@@ -201,7 +202,7 @@ class Connection:
 
     def _append(self, command: pb.Append) -> None:
         sequence, _ = self._idle(command.sequence)
-        check_append(command)
+        check_append(sequence, command)
         extras = enumerate(
             zip_longest(command.embeddings, command.unseen, fillvalue=b""), len(sequence)
         )
@@ -213,6 +214,7 @@ class Connection:
     def _keep(self, command: pb.Keep) -> None:
         sequence, run = self._idle(command.sequence)
         require(command.indices, "something is kept")
+        check_pages_alone(sequence)
         check_indices(sequence, command.indices, command.first)
         self._moves.keep(sequence, run, command.first, command.indices[:])
 
@@ -279,6 +281,7 @@ class Connection:
     def _hide(self, command: pb.Hide) -> None:
         sequence, run = self._idle(command.sequence)
         require(command.start <= command.stop <= len(sequence), "what is hidden is there")
+        check_pages_alone(sequence)
         self.scheduler.compute_now(sequence, run)
         sequence.hide(command.start, command.stop)
 
@@ -287,6 +290,7 @@ class Connection:
 
     def _join(self, command: pb.Join) -> None:
         sequence, _ = self._idle(command.sequence)
+        check_pages_alone(sequence)
         for part in command.parts:
             source, _ = self._idle(part.sequence)
             require(source.visible[part.page], "a joined page has a visible token")

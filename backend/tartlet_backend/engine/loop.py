@@ -19,6 +19,7 @@ from tartlet_backend.engine.transfers import Archive, Transfers
 from tartlet_backend.grammar.masks import Grammars
 from tartlet_backend.graph.types import ModelSizes
 from tartlet_backend.kv.audit import audit
+from tartlet_backend.kv.states import States
 from tartlet_backend.plan import Executor, Launched
 from tartlet_backend.plan.readouts import Readings
 from tartlet_backend.protocol import backend_pb2 as pb
@@ -188,6 +189,7 @@ class Engine:
         idle = sum(not each.expendable for each in pool.sequences) - len(wanted) - reservations
         return pb.Status(
             pages=pb.Status.Pages(total=pool.total, free=free, cached=cached, **used),
+            states=_count_states(pool.states) if pool.states else None,
             sequences=pb.Status.Sequences(idle=idle, queued=queued, active=len(wanted) - queued),
             steps=scheduler.steps,
             weights_version=scheduler.weights_version,
@@ -234,3 +236,10 @@ class Engine:
                 self.inbox.get(timeout=left)()
             except Empty:
                 return
+
+
+def _count_states(states: States) -> pb.Status.Pages:
+    free = len(states.free) + len(states.freed)
+    cached = len(states.cached)
+    used = {"in_use": states.total - free - cached, "swapped": states.swapped}
+    return pb.Status.Pages(total=states.total, free=free, cached=cached, **used)

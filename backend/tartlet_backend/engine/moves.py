@@ -13,7 +13,8 @@ from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.graph.history import History
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.sequence import Failed, Sequence
-from tartlet_backend.kv.store import Address
+from tartlet_backend.kv.store import Address, Saved
+from tartlet_backend.kv.trail import nearest
 from tartlet_backend.protocol import TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout, pages_for
@@ -137,7 +138,7 @@ class Moves:
             if originals:
                 originals.set_expendable(True)
 
-    def install(self, request: Request, state: pb.State, data: Any) -> bool:
+    def install(self, request: Request, state: pb.State, data: Saved) -> bool:
         """Into its empty sequence. False if it must wait."""
         layout = Layout()
         layout.grow(len(state.tokens))
@@ -151,8 +152,19 @@ class Moves:
         if not self._scheduler.find_room(request, needed):
             return False
         self._lay_out(request.sequence, request.run, state)
-        self._fill(request.sequence, 0, data)
+        self._fill(request.sequence, 0, data.kv)
+        if data.state_index:
+            self._fill_state(request.sequence, data)
         return True
+
+    def read_whole(self, sequence: Sequence) -> Saved:
+        """With the checkpoint from which a readout at its last token would start."""
+        kv = self.read(map(sequence.locate, sequence.visible_indices()))
+        if (states := self._pool.states) and sequence:
+            index, found = nearest(sequence.pages, len(sequence) - 1, states.settled)
+            if found:
+                return Saved(kv, states.store.read(found.slot, found.swap_slot), index)
+        return Saved(kv)
 
     def read(self, locations: Iterable[tuple[Page, int]]) -> Any:
         addresses = []
@@ -249,6 +261,16 @@ class Moves:
                 page.irreplaceable = True
                 slots += [page.block * PAGE_SIZE + at for at in range(PAGE_SIZE) if bits >> at & 1]
         self._pool.store.write(data, slots)
+
+    def _fill_state(self, sequence: Sequence, data: Saved) -> None:
+        assert sequence.trail
+        states = sequence.trail.states
+        states.begin_step()  # None is being planned.
+        slot = states.take_slot(lambda _: False)
+        assert slot
+        checkpoint = sequence.trail.hold(sequence.pages, data.state_index)
+        states.fill(checkpoint, slot, sequence.owner, states.settled)
+        states.store.write(data.state, slot)
 
     def _allocate(self, sequence: Sequence, pages: list[Page]) -> None:
         """There is room, so this only swaps. It fails if the swap file can't be written."""

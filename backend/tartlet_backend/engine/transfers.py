@@ -15,6 +15,7 @@ from tartlet_backend.engine.moves import Moves
 from tartlet_backend.graph.history import to_message
 from tartlet_backend.kv.page import GAP
 from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.kv.store import Saved
 from tartlet_backend.plan import Variant
 from tartlet_backend.protocol import STALE, TartletError
 from tartlet_backend.protocol import backend_pb2 as pb
@@ -32,11 +33,11 @@ Background = Callable[[Callable[[], Any], Callable[[Callable[[], Any]], None]], 
 
 
 class Archive(Protocol):
-    """Snapshot files. `data` is the KV of the visible tokens. Both may raise a TartletError."""
+    """Snapshot files. Both may raise a TartletError."""
 
-    def save(self, order: pb.Save, data: Any) -> None: ...
+    def save(self, order: pb.Save, data: Saved) -> None: ...
 
-    def load(self, order: pb.Load) -> tuple[pb.State, Any]: ...
+    def load(self, order: pb.Load) -> tuple[pb.State, Saved]: ...
 
     def end_load(self, order: pb.Load) -> None:
         """Until then it may be loaded again."""
@@ -111,7 +112,7 @@ class Transfers:
             sequence = request.sequence
             _check_fresh(sequence)
             visible = sequence.visible_indices()
-            data = self._moves.read(map(sequence.locate, visible))
+            data = self._moves.read_whole(sequence)
             fed = {visible[n]: vector for n, vector in sequence.fed_vectors(visible).items()}
             arrays = sequence.hooks.arrays()
 
@@ -125,7 +126,7 @@ class Transfers:
         self._with_file(request, begin, lambda _: self._scheduler.finish(request))
 
     def _load(self, request: Request, order: pb.Load) -> None:
-        def install(loaded: tuple[pb.State, Any]) -> None:
+        def install(loaded: tuple[pb.State, Saved]) -> None:
             if self._moves.install(request, *loaded):
                 self._publish(request, loaded[0], with_arrays=False)
 

@@ -1,4 +1,4 @@
-"""The tensors that hold the KV of all pages."""
+"""The tensors that hold the KV of all pages, and all states."""
 
 import math
 
@@ -15,7 +15,12 @@ class KvCache:
     """Layers whose KV has the same shape form a *group*, and a block has a part in each group."""
 
     def __init__(
-        self, config: ModelConfig, pages: int, device: torch.device, dtype: torch.dtype
+        self,
+        config: ModelConfig,
+        pages: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        states: int = 0,
     ) -> None:
         by_shape: dict[tuple[int, int], list[int]] = {}
         for number in config.kv_layers:
@@ -23,13 +28,22 @@ class KvCache:
             by_shape.setdefault((layer.kv_heads, layer.head_dim), []).append(number)
         self.groups = []  # Each [layers, blocks, PAGE_SIZE, 2, kv_heads, head_dim].
         for shape, numbers in by_shape.items():
-            sizes = len(numbers), RESERVED_BLOCKS + pages, PAGE_SIZE, 2, *shape
-            self.groups.append(group := _allocate(sizes, dtype, device))
+            blocks = len(numbers), RESERVED_BLOCKS + pages, PAGE_SIZE, 2, *shape
+            self.groups.append(group := _allocate(blocks, dtype, device))
             group[:, :RESERVED_BLOCKS] = 0
         self._numbers = [number for numbers in by_shape.values() for number in numbers]
         self.stored = self.in_order(self.groups)
         slots = {n: x.flatten(0, 1) for n, x in zip(config.kv_layers, self.stored, strict=True)}
-        self.by_layer = [slots[config.kv_source(n)] for n in range(len(config.attention))]
+        size = config.states.size if config.states else 0
+        sizes = 1 + states, len(config.state_layers), size
+        # [slots, layers, numbers]. Slot 0 is the empty state.
+        self.states = _allocate(sizes, torch.float32, device) if size else torch.empty(sizes)
+        self.states[0] = 0
+        of_states = dict(zip(config.state_layers, self.states.unbind(1), strict=True))
+        self.by_layer = [
+            of_states[n] if n in of_states else slots[config.kv_source(n)]
+            for n in range(len(config.attention))
+        ]
 
     def in_order(self, groups: list[Tensor]) -> list[Tensor]:
         """The blocks of each layer that stores KV."""

@@ -26,15 +26,18 @@ SLAB_BYTES = 256 << 20
 class TensorStore:
     """KV outside the pages has a tensor for each storing layer: [2, tokens, kv_heads, head_dim]."""
 
-    def __init__(self, decoder: Decoder, pages: int, swap_dir: str | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, pages: int, swap_dir: str | None = None, states: int = 0
+    ) -> None:
         config = decoder.config
         self._kernels = kernels = decoder.kernels
         self._device = device = kernels.device
         self._ropes = [decoder.ropes[config.attention[n].rotary] for n in config.kv_layers]
         self._token_bytes = config.kv_numbers * kernels.dtype.itemsize
         self.shifting_rounds = kernels.dtype != torch.float32
-        self.cache = KvCache(config, pages, device, kernels.dtype)
-        self._swap = _SwapFile(swap_dir) if device.type == "cpu" else _SwapMemory()
+        self.cache = KvCache(config, pages, device, kernels.dtype, states)
+        self._swap = _swap_space(device, swap_dir)
+        self.states = TensorStateStore(self.cache.states, swap_dir) if states else None
 
     def swap_out(self, block: int, slot: int) -> None:
         self._swap.put(slot, torch.cat([group[:, block].flatten() for group in self.cache.groups]))
@@ -81,8 +84,37 @@ class TensorStore:
         """As groups of one block, on the device: the host can't tell if swapping has ended."""
         shapes = [group[:, :1].shape for group in self.cache.groups]
         sizes = [shape.numel() for shape in shapes]
-        flat = send(self._swap.get(slot, sum(sizes), self._kernels.dtype), self._device)
+        flat = torch.empty(sum(sizes), dtype=self._kernels.dtype, device=self._device)
+        self._swap.get_into(slot, flat)
         return [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
+
+
+class TensorStateStore:
+    """A state outside its slot is a tensor of [layers, numbers]."""
+
+    def __init__(self, states: Tensor, swap_dir: str | None) -> None:
+        self._states = states
+        self._swap = _swap_space(states.device, swap_dir)
+
+    def swap_out(self, slot: int, swap_slot: int) -> None:
+        self._swap.put(swap_slot, self._states[slot].flatten())
+
+    def swap_in(self, swap_slot: int, slot: int) -> None:
+        self._swap.get_into(swap_slot, self._states[slot].flatten())
+
+    def read(self, slot: int, swap_slot: int) -> Tensor:
+        if slot != NOWHERE:
+            return self._states[slot].clone()
+        state = torch.empty_like(self._states[0])
+        self._swap.get_into(swap_slot, state.flatten())
+        return state
+
+    def write(self, data: Tensor, slot: int) -> None:
+        self._states[slot] = send(data, self._states.device)
+
+
+def _swap_space(device: torch.device, folder: str | None) -> "_SwapFile | _SwapMemory":
+    return _SwapFile(folder) if device.type == "cpu" else _SwapMemory()
 
 
 class _SwapFile:
@@ -96,12 +128,10 @@ class _SwapFile:
         if os.pwrite(self._file.fileno(), data, slot * block.nbytes) != block.nbytes:
             raise OSError("the disk is full")
 
-    def get(self, slot: int, size: int, dtype: torch.dtype) -> Tensor:
-        block = torch.empty(size, dtype=dtype)
+    def get_into(self, slot: int, block: Tensor) -> None:
         data = block.view(torch.uint8).numpy().data
         if os.preadv(self._file.fileno(), [data], slot * block.nbytes) != block.nbytes:
             raise OSError("the swap file is cut short")
-        return block
 
 
 class _SwapMemory:
@@ -123,5 +153,5 @@ class _SwapMemory:
                 raise OSError("host memory is full") from error
         self._slots[slot].copy_(block, non_blocking=True)
 
-    def get(self, slot: int, size: int, dtype: torch.dtype) -> Tensor:
-        return self._slots[slot]
+    def get_into(self, slot: int, block: Tensor) -> None:
+        block.copy_(self._slots[slot], non_blocking=True)

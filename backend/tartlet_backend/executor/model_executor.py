@@ -161,6 +161,8 @@ class ModelExecutor:
         forward = Forward(
             residual, slots, by_row, attention, self.cache.by_layer, variants, probes, hooks
         )
+        if self.decoder.config.states:
+            forward.runs = self.decoder.kernels.prepare_runs(plan)
         return self.decoder.run_layers(forward)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:

@@ -20,7 +20,7 @@ class StepProbes:
         """`wanted` has a readout's number, its row and its probe."""
         self._wanted = wanted
         self._kernels = decoder.kernels
-        self._layers = decoder.config.layers
+        self._layers = decoder.config.layers - len(decoder.config.state_layers)
         self.found: Probed = {}
 
     @staticmethod

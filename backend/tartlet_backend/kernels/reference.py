@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tartlet_backend.checkpoint.config import SILU, AttentionConfig, ExpertsConfig, ModelConfig
+from tartlet_backend.checkpoint.config import (
+    SILU,
+    AttentionConfig,
+    ExpertsConfig,
+    ModelConfig,
+    Recurrence,
+)
 from tartlet_backend.checkpoint.quantized import Quantized
 from tartlet_backend.checkpoint.stored import (
     Matrix,
@@ -19,7 +25,7 @@ from tartlet_backend.checkpoint.stored import (
     gather_quantized,
 )
 from tartlet_backend.hooks.operations import Operations
-from tartlet_backend.kernels import draw, padded_attention
+from tartlet_backend.kernels import draw, padded_attention, recurrent
 from tartlet_backend.kernels.experts import Mixture, Stack, TorchMixture, on_device
 from tartlet_backend.kernels.hook_operations import TorchOperations
 from tartlet_backend.kernels.linear import (
@@ -133,6 +139,10 @@ class Kernels:
         """What `attend` needs to know of a step, worked out once for all layers."""
         return padded_attention.group_chunks(plan, self.config, self.device, self.dtype)
 
+    def prepare_runs(self, plan: StepPlan) -> Any:
+        """Likewise, for `convolve` and `recur`."""
+        return recurrent.divide(plan.runs, self.device)
+
     def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         """A count of chunks, and of the rows in each, for every path that `attend` can take."""
         return [(3, 1), (1, 20)]
@@ -203,6 +213,68 @@ class Kernels:
         A head's *sink* is one more score in its softmax, which has no value.
         """
         return padded_attention.attend(queries, kv, prepared, config, sinks)
+
+    @operation
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Of a product."""
+        return x.index_select(1, columns)
+
+    @operation
+    def gate(self, x: Tensor, product: Tensor, columns: Tensor) -> None:
+        """Multiplies attention's output in place by the sigmoid of these columns of a product."""
+        x.copy_(x.float() * product.index_select(1, columns).float().sigmoid())
+
+    @operation
+    def convolve(
+        self,
+        product: Tensor,
+        first: int,
+        weights: Tensor,
+        bias: Tensor,
+        windows: Tensor,
+        runs: Any,
+        gated: bool,
+    ) -> Tensor:
+        """silu(convolution(x)) in float32. Its channels x are the columns from `first` on.
+
+        If it is `gated` those have three parts, and c * convolution(b * x) is a product's input.
+        `weights` is [taps, channels], the last for the row itself. `windows` has for each state the
+        inputs of its last tokens, [taps - 1, channels] in one row.
+        """
+        parts = product[:, first:].float().split(len(bias), 1)
+        if not gated:
+            return functional.silu(recurrent.convolve(parts[0], weights, bias, windows, runs))
+        b, c, x = parts[:3]
+        return recurrent.convolve(b * x, weights, bias, windows, runs).mul_(c).to(self.input_dtype)
+
+    @operation
+    def recur(
+        self,
+        mixed: Tensor,
+        product: Tensor,
+        by_head: Tensor,
+        matrices: Tensor,
+        runs: Any,
+        rule: Recurrence,
+    ) -> Tensor:
+        """From `convolve`'s queries, keys and values to [rows, heads * value_dim], in float32.
+
+        The rule's gates are the product's last columns. `by_head` has three rows: a step is
+        softplus(gate + the second), a decay exp(step * the first), and the third times the value is
+        added to the output. `matrices` has for each state [heads, key_dim, value_dim] in one row.
+        """
+        gates = product[:, -rule.gates :].float()
+        return recurrent.recur(mixed, gates, by_head, matrices, runs, rule)
+
+    @operation
+    def gated_norm(
+        self, x: Tensor, product: Tensor, first: int, weight: Tensor, group: int, gate_first: bool
+    ) -> Tensor:
+        """The RMS norm of each `group` of columns, times silu of the product's from `first` on."""
+        gates = functional.silu(product[:, first : first + len(weight)].float())
+        groups = (x * gates if gate_first else x).unflatten(1, (-1, group))
+        normed = self.rms_norm(groups).flatten(1) * weight
+        return (normed if gate_first else normed * gates).to(self.input_dtype)
 
     @operation
     def activate_and_mul(self, gate_up: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """The one check of the pool's invariants, for tests and for `tartlet status --check`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tartlet_backend.kv.page import GAP, NOWHERE, RESERVED_BLOCKS, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.sequence import Sequence
+from tartlet_backend.kv.states import States
 from tartlet_backend.protocol.layout import PAGE_SIZE
 
 
@@ -35,6 +36,7 @@ def audit(pool: Pool) -> list[str]:
     if any(page.block == NOWHERE for page in pool.cache.idle):
         problems.append("an idle page has no block")
     problems += _check_tenants(pool, pages)
+    problems += _check_states(pool.states, pool.sequences, pages) if pool.states else []
     blocks = [*range(RESERVED_BLOCKS), *pool.free, *(page.block for page in pages)]
     problems += _check_owners("block", blocks, RESERVED_BLOCKS + pool.total)
     slots = [*pool.free_slots, *(page.swap_slot for page in pages)]
@@ -71,6 +73,31 @@ def _check_tenants(pool: Pool, pages: list[Page]) -> Iterator[str]:
         counted = owner.blocks, sum(map(len, owner.resident.values())), owner.slots, owner.cached
         if counted != (resident[owner], resident[owner], swapped[owner], cached[owner]):
             yield "a tenant's pages are miscounted"
+
+
+def _check_states(
+    states: States, sequences: Iterable[Sequence], pages: list[Page]
+) -> Iterator[str]:
+    trails = [sequence.trail for sequence in sequences if sequence.trail]
+    resumers = Counter(each for trail in trails for each in trail.ahead.values())
+    references = resumers + Counter(each for trail in trails for each in trail.behind.values())
+    references += Counter(page.pinned for page in pages if page.pinned)
+    if any((x.references, x.resumers) != (count, resumers[x]) for x, count in references.items()):
+        yield "a checkpoint's references are miscounted"
+    resident = {each for each in references if each.slot != NOWHERE}
+    swapped = {each for each in references if each.swap_slot != NOWHERE}
+    expected = resident - resumers.keys(), resident & resumers.keys(), swapped
+    listed = (
+        set(states.cached),
+        {each for owner in states.owners for each in owner.states},
+        {each for owner in states.owners for each in owner.swapped_states},
+    )
+    if listed != expected or resident & swapped:
+        yield "a checkpoint is in the wrong list"
+    slots = [0, *states.free, *states.freed, *(each.slot for each in resident)]
+    yield from _check_owners("state slot", slots, 1 + states.total)
+    slots = [*states.free_swap_slots, *(each.swap_slot for each in swapped)]
+    yield from _check_owners("swapped state", slots, states.swap_slots_made)
 
 
 def _check_owners(what: str, owned: list[int], total: int) -> Iterator[str]:

@@ -15,6 +15,9 @@ class Owner:
         self.resident: dict[int, OrderedDict[Any, None]] = {}
         self.swapped: OrderedDict[Any, None] = OrderedDict()  # Some irreplaceable ones are missing.
         self.expendable: dict[Any, None] = {}  # Sequences: see `Sequence.originals`.
+        # The checkpoints that its sequences would go on from, the least recent first.
+        self.states: OrderedDict[Any, None] = OrderedDict()
+        self.swapped_states: dict[Any, None] = {}
 
     @property
     def held(self) -> int:

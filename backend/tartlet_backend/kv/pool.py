@@ -6,12 +6,21 @@ from typing import Any
 from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import NOWHERE, RESERVED_BLOCKS, Page
 from tartlet_backend.kv.prefix_cache import PrefixCache
+from tartlet_backend.kv.states import States
 from tartlet_backend.kv.store import Store
 
 
 class Pool:
-    def __init__(self, store: Store, total: int, swap_total: int, cache_limit: int) -> None:
-        """All three sizes are in pages."""
+    def __init__(
+        self,
+        store: Store,
+        total: int,
+        swap_total: int,
+        cache_limit: int,
+        states: States | None = None,
+    ) -> None:
+        """All three sizes are in pages. `states` are for a model with recurrent layers."""
+        self.states = states
         self.store = store
         self.total = total
         self.swap_total = swap_total
@@ -86,6 +95,9 @@ class Pool:
     def forget_kv(self, page: Page, first: int) -> None:
         """Its tokens from this one on count as not computed."""
         page.computed = min(page.computed, first)
+        for at, checkpoint in (page.checkpoints or {}).items():
+            if self.states and at > first:
+                self.states.empty(checkpoint)
         if page in self.cache.idle:
             self.cache.remove(page)
         self.epoch += 1
@@ -97,6 +109,8 @@ class Pool:
             self._free_block(page)
             self._free_slot(page)
             self.release_source(page)
+            if self.states:
+                self.states.unpin(page)
         elif page.references == 1 and page.parent is not None:
             self.cache.rest(page)
 
@@ -104,6 +118,8 @@ class Pool:
         source = page.source
         page.source = None
         if source is not None:
+            if self.states and page.references:
+                page.add_checkpoints(source.checkpoints_within(page.inherited))
             self.release(source)
 
     def _free_block(self, page: Page) -> None:

@@ -11,6 +11,7 @@ from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.standing import Standing
+from tartlet_backend.kv.trail import Trail
 from tartlet_backend.plan import Variant
 from tartlet_backend.protocol import EMBEDDED
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
@@ -60,6 +61,7 @@ class Sequence(Layout):
         self.expendable = False  # True of such originals: they go before a request would fail.
         self.is_stale = False  # Some of its KV may be of older weights.
         self.standing = Standing()
+        self.trail = Trail(pool.states) if pool.states else None
         self._computed_pages = 0  # At least so many leading pages are computed, in `_epoch`.
         self._epoch = pool.epoch
         self._path: list[Page] = []  # The cache's node for each of its leading pages.
@@ -174,12 +176,15 @@ class Sequence(Layout):
         return remembered + tokens[start - self.starts[first] : stop - self.starts[first]]
 
     def fed_vectors(self, indices: Iterable[int]) -> dict[int, bytes]:
-        """Of these visible tokens, counted from 0: the inputs that hooks gave in their place."""
+        """Of these visible tokens, counted from 0: the inputs that hooks gave in their place.
+
+        With states, any token may have to run again, so embeddings count too.
+        """
         return {
             number: extra.embedding
             for number, (page, at) in enumerate(map(self.locate, indices))
             if page.extras and (extra := page.extras.get(at))
-            if extra.embedding and page.tokens[at] != EMBEDDED
+            if extra.embedding and (self.trail or page.tokens[at] != EMBEDDED)
         }
 
     def visible_tokens(self, stop: int) -> list[int]:
@@ -201,11 +206,18 @@ class Sequence(Layout):
         if self.originals is not None:
             branch.originals = self.originals.fork(min(length, len(self.originals)))
         self.pool.sequences[branch] = None
+        branch.trail = self.trail and self.trail.copy()
         branch.truncate(length)
+        for each in (branch, self) if length == len(self) else (branch,):
+            if each.trail and length > 1:  # Before the last token, which a readout runs again.
+                each.trail.hold(each.pages, length - 1)
+                each.trail.advance(length - max(1, each.tokens_from_first_waiting()))
         return branch
 
     def truncate(self, length: int) -> None:
         super().truncate(length)
+        if self.trail:
+            self.trail.truncate(length)
         del self._path[length // PAGE_SIZE :]
         self.is_stale &= length > 0
         self.hooks = self.hooks.truncated(length)
@@ -239,9 +251,13 @@ class Sequence(Layout):
             if other.visible[number].bit_count() < other.fill(number):  # It may become a gap.
                 self._remember(len(self))
         self.is_stale |= other.is_stale
+        if other.trail:  # It takes all of them.
+            self.trail = other.trail.copy()
         self.awaits += [job for job in other.awaits if job not in self.awaits]
 
     def close(self) -> None:
+        if self.trail:
+            self.trail.leave_to_cache(self.pages)
         self.truncate(0)
         self.hooks = History()
         self.pool.sequences.pop(self, None)
@@ -251,6 +267,8 @@ class Sequence(Layout):
 
     def forfeit(self, failure: tuple[str, str]) -> None:
         """Lets go of all its KV. If that can't be computed again, later work gets this failure."""
+        if self.trail:
+            self.trail.truncate(0)
         pages = self.pages
         self.pages = [
             page if page is GAP else Page(page.tokens[:], page.positions[:], page.extras)
@@ -309,6 +327,11 @@ class Sequence(Layout):
                 own.traded = True
                 self.pages[number] = node
                 released.append(own)
+                if self.trail:
+                    node.add_checkpoints(own.checkpoints_within(PAGE_SIZE))
+                    last_traded = node
+        if self.trail and released:  # Others may part from the cached text there too.
+            self.trail.states.pin(last_traded)
         for page in released:  # Only now: letting go can evict, and cut the path.
             self.pool.release(page)
         return gained
@@ -343,6 +366,10 @@ class Sequence(Layout):
             del page.tokens[fill:], page.positions[fill:]
             page.computed = min(page.computed, fill)
             page.inherited = min(page.inherited, fill)
+            if self.trail:
+                self.trail.states.unpin(page)
+                for at in [at for at in page.checkpoints or () if at > fill]:
+                    del (page.checkpoints or {})[at]
         page.extras = extras
         return page
 

@@ -9,6 +9,14 @@ class Address(NamedTuple):
     at: int
 
 
+class Saved(NamedTuple):
+    """What a snapshot holds of the device's data."""
+
+    kv: Any  # Of the visible tokens.
+    state: Any = None  # Of any recurrent layers,
+    state_index: int = 0  # after so many tokens.
+
+
 class Store(Protocol):
     shifting_rounds: bool  # So much that keys would drift if they were shifted again and again.
 
@@ -25,3 +33,15 @@ class Store(Protocol):
 
     def write(self, data: Any, slots: list[int]) -> None:
         """Puts the tokens of `data` into slots of the pool."""
+
+
+class StateStore(Protocol):
+    def swap_out(self, slot: int, swap_slot: int) -> None:
+        """Raises OSError if there is no room after all."""
+
+    def swap_in(self, swap_slot: int, slot: int) -> None: ...
+
+    def read(self, slot: int, swap_slot: int) -> Any:
+        """A copy, from whichever of the two it has."""
+
+    def write(self, data: Any, slot: int) -> None: ...

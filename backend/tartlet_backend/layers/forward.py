@@ -42,10 +42,11 @@ class Forward:
     slots: Tensor  # Where each row's KV goes.
     by_row: list[Tensor]  # From the decoder's `inputs_by_row`.
     attention: Any  # From the kernels' `prepare_attention`.
-    cache: list[Tensor]  # For each layer.
+    cache: list[Tensor]  # For each layer: its KV, or its states.
     variants: Variants | None = None
     probes: Probes | None = None
     pauses: Pauses | None = None
+    runs: Any = None  # From the kernels' `prepare_runs`, if there are states.
 
     def rotation(self, rotary: int) -> list[Tensor]:
         """The cosines and the sines for one of the config's `rotaries`."""

@@ -1,8 +1,11 @@
 """Feed-forward layers."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from tartlet_backend.checkpoint.config import ModelConfig
+from tartlet_backend.checkpoint.settings import MLP
 from tartlet_backend.kernels.operation import operation
 from tartlet_backend.layers.forward import Forward, Sublayer
 from tartlet_backend.layers.projection import Projection
@@ -13,14 +16,19 @@ class GatedMLP:
     """down(activation(gate(x)) * up(x)) (Shazeer, 2020)."""
 
     def __init__(
-        self, scope: Scope, config: ModelConfig, width: int | None = None, fused: bool = False
+        self,
+        scope: Scope,
+        config: ModelConfig,
+        width: int | None = None,
+        names: Sequence[str] = MLP,
     ) -> None:
-        """With `fused` the checkpoint has one gate_up_proj."""
+        """`names` are those of the gate, the up and the down. The first two may be one."""
         width = width or config.intermediate
-        outputs = {"gate_up_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
+        *first, down = names
+        outputs = dict.fromkeys(first, 2 * width // len(first))
         self._kernels = scope.kernels
         self._gate_up = Projection(scope, config, config.hidden, **outputs)
-        self._down = Projection(scope, config, width, down_proj=config.hidden)
+        self._down = Projection(scope, config, width, **{down: config.hidden})
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:
         return self._down(self._kernels.activate_and_mul(self._gate_up(x, forward)), forward)

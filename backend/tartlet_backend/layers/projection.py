@@ -18,7 +18,7 @@ class Projection:
         bias = torch.cat([_bias(scope, config, part, size) for part, size in parts])
         biases = bias.split([weight.shape[0] for weight in weights])
         # One of zeros may get other values in an update.
-        keeps_bias = scope.weights.is_plain and not config.biased.isdisjoint(outputs)
+        keeps_bias = scope.weights.is_plain and any(_is_biased(scope, config, x) for x in outputs)
         rounding = config.rounding if len(bias) > 1 else None  # A gate is too small to gain.
         linears = [
             scope.kernels.linear(
@@ -38,11 +38,15 @@ class Projection:
         return out
 
 
+def _is_biased(scope: Scope, config: ModelConfig, part: str) -> bool:
+    return not config.biased.isdisjoint([part, f"{scope.path[-1]}.{part}"])
+
+
 def _bias(scope: Scope, config: ModelConfig, part: str, size: int) -> Tensor:
     """As in transformers: zero if the checkpoint lacks it, or if the config has none."""
     if (name := f"{part}.bias") in scope:
         values = scope.read(name, size)
-        if part in config.biased or not values.any():
+        if _is_biased(scope, config, part) or not values.any():
             return values.float()
         scope.weights.ignore(scope.full_name(name))
     return torch.zeros(size)

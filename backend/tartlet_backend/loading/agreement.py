@@ -25,6 +25,7 @@ from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.kv.page import RESERVED_BLOCKS
 from tartlet_backend.layers.rope import Rope
 from tartlet_backend.loading.random_quantized import random_quantized
+from tartlet_backend.loading.recurrent_cases import RecurrentCases
 from tartlet_backend.plan import StepPlan
 from tartlet_backend.plan.builder import PlanBuilder
 from tartlet_backend.plan.readouts import SAMPLER, Sampling
@@ -71,6 +72,8 @@ def compare_operations(
         for chunks, length in kernels.attention_shapes(kind):
             name = f"attend{which}, {chunks} x {length} rows{', windowed' * kind.windowed}"
             work[name] = partial(cases.attend, kind, chunks, length)
+    if config.states:
+        work |= RecurrentCases(kernels).all()
     for count in (rows, 100) if config.experts else ():
         work[f"experts, {count} rows"] = partial(cases.mixture, count)
     work["draw"] = cases.draw

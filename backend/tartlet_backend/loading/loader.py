@@ -13,7 +13,7 @@ import torch
 
 from tartlet_backend import long_tail
 from tartlet_backend.checkpoint.adapters import Adapter, Misfit
-from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.checkpoint.config import ModelConfig, ModelError
 from tartlet_backend.checkpoint.rotary import longrope_caveats
 from tartlet_backend.engine.loop import Engine
 from tartlet_backend.executor.kv_store import TensorStore
@@ -23,6 +23,7 @@ from tartlet_backend.grammar.masks import Grammars
 from tartlet_backend.graph.types import Cost, ModelSizes
 from tartlet_backend.kernels.reference import Kernels
 from tartlet_backend.kv.pool import Pool
+from tartlet_backend.kv.states import SLOTS_TO_RUN, States
 from tartlet_backend.loading import fast_path
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.device import (
@@ -49,6 +50,7 @@ from tartlet_backend.updates.weights import Original
 log = logging.getLogger(__name__)
 GPU_WORKSPACE = 3 << 30  # Left free for activations, logits and graphs.
 ADAPTER_RANKS = {"cpu": 64, "cuda": 16}  # By default. On a CPU, unused slots take no memory.
+USUAL_STATES = 48, 1 << 14  # The bounds of the default, if there is the memory.
 MOST_FOR_ARRAYS = 2 << 30  # By default.
 # Each smaller figure still multiplies at nearly the device's full speed. The masks of torch's
 # attention grow with a step's tokens times their context, so it takes the small steps everywhere.
@@ -56,6 +58,7 @@ LARGE_STEPS = Budget(
     4096,
     beside_streams=1024,
     short=512,
+    checkpoint_interval=1024,
     hooks=Cost(HOOK_LIMIT.nodes, 1 << 28, 1 << 39),
     rates=Rates(element=1e-11, product=1e-13),  # From an H100's data sheet, and not measured.
 )
@@ -130,10 +133,16 @@ def build(
         device, info.vocab_size, options.array_memory
     )
     swap_space = memory.available() if gpu else _free_disk(options.swap_dir)
+    if config.states:  # Pages and states get half of each.
+        pool_bytes //= 2
+        swap_space //= 2
     info.pool_pages = pages = _pages(options.kv_tokens, pool_bytes // page_bytes)
     info.swap_pages = _pages(options.swap_tokens, swap_space // 2 // page_bytes)
-    store = TensorStore(decoder, pages, options.swap_dir)
-    pool = Pool(store, pages, info.swap_pages, _pages(options.prefix_cache_tokens, pages))
+    _count_states(config, options, info, page_bytes, pool_bytes)
+    store = TensorStore(decoder, pages, options.swap_dir, info.pool_states)
+    counts = info.pool_states, info.swap_states, info.state_pages
+    states = States(store.states, *counts) if store.states else None
+    pool = Pool(store, pages, info.swap_pages, _pages(options.prefix_cache_tokens, pages), states)
 
     executor = ModelExecutor(decoder, store.cache, info.vocab_size, variants)
     budget = LARGE_STEPS if kernels.name == "triton" else SMALL_STEPS
@@ -218,6 +227,22 @@ def _load_adapters(
 
 def _pages(tokens: int | None, default: int) -> int:
     return max(1, min(default, 1 << 18)) if tokens is None else -(-tokens // PAGE_SIZE)
+
+
+def _count_states(
+    config: ModelConfig, options: BackendOptions, info: pb.ModelInfo, page_bytes: int, free: int
+) -> None:
+    """By default they take as much memory as the pages, there and in the swap space."""
+    if not config.states:
+        return
+    state_bytes = 4 * config.states.size * len(config.state_layers)
+    info.state_layers[:] = config.state_layers
+    info.state_pages = -(-state_bytes // page_bytes)
+    usual = free // state_bytes
+    if options.kv_tokens:
+        usual = max(info.pool_pages // info.state_pages, min(usual, USUAL_STATES[0]))
+    info.pool_states = options.states or max(SLOTS_TO_RUN, min(usual, USUAL_STATES[1]))
+    info.swap_states = info.swap_pages // info.state_pages
 
 
 def _divide_memory(

@@ -15,6 +15,8 @@ from tartlet_backend.models import (
     gpt_oss,
     granite,
     granitemoe,
+    granitemoehybrid,
+    lfm2,
     llama,
     mistral,
     mixtral,
@@ -24,7 +26,10 @@ from tartlet_backend.models import (
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 
@@ -50,6 +55,8 @@ FAMILIES: dict[str, Family] = {
     "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granitemoe,
+    "granitemoehybrid": granitemoehybrid,
+    "lfm2": lfm2,
     "llama": llama,
     "mistral": mistral,
     "mixtral": mixtral,
@@ -59,7 +66,10 @@ FAMILIES: dict[str, Family] = {
     "qwen2": qwen2,
     "qwen2_moe": qwen2_moe,
     "qwen3": qwen3,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
     "smollm3": smollm3,
 }
 # Models with a vision tower: the usual family of their text model, and whether its head is tied.
@@ -69,6 +79,8 @@ WITH_TOWERS = {
     "gemma4_unified": ("gemma4_unified_text", True),
     "mistral3": ("mistral", True),
     "idefics3": ("llama", False),
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
     "smolvlm": ("llama", False),
 }
 

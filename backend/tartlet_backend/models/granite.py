@@ -36,8 +36,8 @@ def with_factors(raw: Raw, biased: Iterable[str], **fields: Any) -> ModelConfig:
     )
 
 
-def block(scope: Scope, config: ModelConfig, number: int, mlp: Sublayer | None = None) -> Block:
-    block = llama.block(scope, config, number, mlp)
+def block(scope: Scope, config: ModelConfig, number: int, *sublayers: Sublayer | None) -> Block:
+    block = llama.block(scope, config, number, *sublayers)
     block.attention = Scaled(block.attention, scope, config.own["residual"])
     block.mlp = Scaled(block.mlp, scope, config.own["residual"])
     return block

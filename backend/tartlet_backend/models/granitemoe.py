@@ -16,11 +16,12 @@ def read_config(raw: Raw) -> ModelConfig:
     return granite.with_factors(raw, biased, experts=read_experts(*sizes))
 
 
+def experts(scope: Scope, config: ModelConfig) -> Experts:
+    if "router.weight" in scope:  # With the names that transformers has in memory.
+        return Experts(scope / "router", stacked(scope / "experts", config), config)
+    stacks = stacked(scope, config, "input_linear.weight", "output_linear.weight")
+    return Experts(scope / "router" / "layer", stacks, config)
+
+
 def block(scope: Scope, config: ModelConfig, number: int) -> Block:
-    mlp = scope / "block_sparse_moe"
-    if "router.weight" in mlp:  # With the names that transformers has in memory.
-        experts = Experts(mlp / "router", stacked(mlp / "experts", config), config)
-    else:
-        stacks = stacked(mlp, config, "input_linear.weight", "output_linear.weight")
-        experts = Experts(mlp / "router" / "layer", stacks, config)
-    return granite.block(scope, config, number, experts)
+    return granite.block(scope, config, number, experts(scope / "block_sparse_moe", config))

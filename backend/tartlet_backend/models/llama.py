@@ -17,12 +17,18 @@ def read_config(raw: Raw) -> ModelConfig:
     return standard_config(raw, biased=biased, ignored=["sliding_window"])
 
 
-def block(scope: Scope, config: ModelConfig, number: int, mlp: Sublayer | None = None) -> Block:
-    """Other families give it their own `mlp`."""
+def block(
+    scope: Scope,
+    config: ModelConfig,
+    number: int,
+    mlp: Sublayer | None = None,
+    attention: Sublayer | None = None,
+) -> Block:
+    """Other families give it their own sublayers."""
     return Block(
         number,
         attention_norm=RMSNorm(scope / "input_layernorm", config),
-        attention=Attention(scope / "self_attn", config, number),
+        attention=attention or Attention(scope / "self_attn", config, number),
         mlp_norm=RMSNorm(scope / "post_attention_layernorm", config),
         mlp=mlp or GatedMLP(scope / "mlp", config),
     )

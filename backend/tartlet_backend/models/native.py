@@ -19,6 +19,8 @@ from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.families import FAMILIES
 from tartlet_backend.protocol import Feature
 
+NEED_PAGES_ALONE = Feature.HIDING, Feature.COMPACTING, Feature.JOINING, Feature.MASKS
+
 
 class NativeDecoder(Decoder):
     _look_up: LookUp
@@ -38,6 +40,11 @@ class NativeDecoder(Decoder):
         if self._layer_inputs:
             reason = "each of its layers also has an embedding of its own, which needs a token"
             self.unsupported[Feature.EMBEDDINGS] = reason
+        if config.states:
+            reason = (
+                "its recurrent layers sum all tokens up in one state, which can't be taken apart"
+            )
+            self.unsupported |= dict.fromkeys(NEED_PAGES_ALONE, reason)
 
     def read_parts(self, weights: Weights) -> Iterator[tuple[str | int, Any]]:
         """Each by the name of its attribute, or a block by its number."""
@@ -58,7 +65,7 @@ class NativeDecoder(Decoder):
         yield "_layer_inputs", LayerInputs(model, config) if config.layer_input_width else None
         for number in range(config.layers):
             yield number, block(model / "layers" / number, config, number)
-        yield "norm", RMSNorm(model / "norm", config)
+        yield "norm", RMSNorm(model / config.final_norm, config)
 
     def part(self, name: str | int) -> Any:
         return self.blocks[name] if isinstance(name, int) else getattr(self, name)

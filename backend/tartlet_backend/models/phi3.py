@@ -30,5 +30,5 @@ def block(scope: Scope, config: ModelConfig, number: int) -> Block:
         attention_norm=RMSNorm(scope / "input_layernorm", config),
         attention=Attention(scope / "self_attn", config, number, fused=True),
         mlp_norm=RMSNorm(scope / "post_attention_layernorm", config),
-        mlp=GatedMLP(scope / "mlp", config, fused=True),
+        mlp=GatedMLP(scope / "mlp", config, names=("gate_up_proj", "down_proj")),
     )

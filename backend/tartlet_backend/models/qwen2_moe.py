@@ -11,6 +11,7 @@ from tartlet_backend.checkpoint.settings import (
 )
 from tartlet_backend.layers.block import Block
 from tartlet_backend.layers.experts import Experts, listed
+from tartlet_backend.layers.forward import Sublayer
 from tartlet_backend.layers.mlp import GatedMLP, Sum
 from tartlet_backend.layers.projection import Projection
 from tartlet_backend.layers.scope import Scope
@@ -52,12 +53,16 @@ def experts(scope: Scope, config: ModelConfig) -> Experts:
     return Experts(scope / "gate", listed(scope / "experts", config, *MLP), config)
 
 
-def block(scope: Scope, config: ModelConfig, number: int) -> Block:
+def sparse_mlp(scope: Scope, config: ModelConfig, number: int) -> Sublayer | None:
+    """None for a layer without experts."""
     if number not in config.own["sparse"]:
-        return llama.block(scope, config, number)
-    mlp = scope / "mlp"
+        return None
     if not config.own["shared"]:
-        return llama.block(scope, config, number, experts(mlp, config))
-    shared = GatedMLP(mlp / "shared_expert", config, config.own["shared"])
-    gate = Projection(mlp, config, config.hidden, shared_expert_gate=1)
-    return llama.block(scope, config, number, Sum(experts(mlp, config), shared, gate))
+        return experts(scope, config)
+    shared = GatedMLP(scope / "shared_expert", config, config.own["shared"])
+    gate = Projection(scope, config, config.hidden, shared_expert_gate=1)
+    return Sum(experts(scope, config), shared, gate)
+
+
+def block(scope: Scope, config: ModelConfig, number: int) -> Block:
+    return llama.block(scope, config, number, sparse_mlp(scope / "mlp", config, number))

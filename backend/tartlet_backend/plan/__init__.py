@@ -16,6 +16,8 @@ PLACEHOLDER = 0  # Stands for a token that the step in flight is still sampling.
 NO_FEED = -1
 # The numbers that a plan has for each row.
 TOKEN, FEED, POSITION, SLOT, OFFSET, WINDOW_START = range(ROW_FIELDS := 6)
+# Three more, for a model with states. A state's slot of 0 is the empty state, or none to write.
+DEPTH, SOURCE, TARGET = range(RUN_FIELDS := 3)
 # How many different adapters and steerings one step may have. An executor has a slot for each.
 ADAPTER_SLOTS = 8
 STEERING_SLOTS = 64
@@ -43,6 +45,10 @@ class StepPlan:
     the host. Its *slot* is where its KV goes: block * PAGE_SIZE + its index in the page. Its
     *offset* is where it lies when the chunk's pages are laid end to end. It attends to the visible
     offsets up to its own, and in a sliding-window layer only to those from its *window's start*.
+
+    For layers with a state, rows also come in *runs* of consecutive tokens. A row's *depth* counts
+    those before it in its run, which starts from the state in the slot *source*. The state after it
+    goes to the slot *target*. No slot is both in one step.
     """
 
     rows: Numbers  # [ROW_FIELDS, rows]
@@ -57,6 +63,14 @@ class StepPlan:
     variants: dict[Variant, list[int]]  # The rows of each.
     hooks: list[HookedRow] = field(default_factory=list)
     embedded: list[int] = field(default_factory=list)  # The rows that have no token.
+    given_runs: Numbers | None = None  # [RUN_FIELDS, rows]
+
+    @property
+    def runs(self) -> Numbers:
+        """Without any, each row starts from the empty state, and writes none."""
+        if self.given_runs is None:
+            return np.zeros((RUN_FIELDS, self.row_count), np.int64)
+        return self.given_runs
 
     @property
     def row_count(self) -> int:
@@ -68,8 +82,9 @@ class StepPlan:
 
     @property
     def is_decoding(self) -> bool:
-        """Each chunk is a single row."""
-        return self.row_count == len(self.row_starts) - 1
+        """Each chunk is a single row, and so is each run."""
+        has_long_runs = self.given_runs is not None and self.given_runs[DEPTH].any()
+        return self.row_count == len(self.row_starts) - 1 and not has_long_runs
 
 
 class DeviceLost(BaseException):

@@ -25,6 +25,10 @@ class Feature(StrEnum):
     ATTENTION = "attention weights to read"
     RENUMBERING = "renumbering"
     FAR_POSITIONS = "positions past its context length"
+    HIDING = "hiding of tokens"
+    COMPACTING = "compacting, and keeps only the first tokens of a pass"
+    JOINING = "pages to join"
+    MASKS = "mask but the causal one"
 
 
 class TartletError(Exception):
@@ -65,6 +69,7 @@ class BackendOptions:
     context_length: int | None = None
     quantize: str | None = None
     tokenizer: str | None = None
+    states: int | None = None
 
 
 @dataclass(frozen=True)

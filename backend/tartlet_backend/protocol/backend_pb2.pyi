@@ -29,7 +29,7 @@ class Found(_message.Message):
     def __init__(self, found: _Optional[bool] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters", "swap_pages", "protocol", "threads", "kernels", "heads", "unsupported", "sampling_defaults", "adapter_rank", "weights")
+    __slots__ = ("name", "vocab_size", "context_length", "page_size", "pool_pages", "stop_tokens", "bos_token", "tokenizer_json", "chat_templates", "special_tokens", "device", "dtype", "hidden_size", "layers", "adapters", "swap_pages", "protocol", "threads", "kernels", "heads", "unsupported", "sampling_defaults", "adapter_rank", "weights", "state_layers", "pool_states", "swap_states", "state_pages")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,10 @@ class ModelInfo(_message.Message):
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    STATE_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    POOL_STATES_FIELD_NUMBER: _ClassVar[int]
+    SWAP_STATES_FIELD_NUMBER: _ClassVar[int]
+    STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     context_length: int
@@ -113,7 +117,11 @@ class ModelInfo(_message.Message):
     sampling_defaults: _containers.ScalarMap[str, float]
     adapter_rank: int
     weights: str
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ..., heads: _Optional[int] = ..., unsupported: _Optional[_Mapping[str, str]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_rank: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
+    state_layers: _containers.RepeatedScalarFieldContainer[int]
+    pool_states: int
+    swap_states: int
+    state_pages: int
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., page_size: _Optional[int] = ..., pool_pages: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., bos_token: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., swap_pages: _Optional[int] = ..., protocol: _Optional[str] = ..., threads: _Optional[int] = ..., kernels: _Optional[str] = ..., heads: _Optional[int] = ..., unsupported: _Optional[_Mapping[str, str]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_rank: _Optional[int] = ..., weights: _Optional[str] = ..., state_layers: _Optional[_Iterable[int]] = ..., pool_states: _Optional[int] = ..., swap_states: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("check", "tenants")
@@ -124,7 +132,7 @@ class StatusRequest(_message.Message):
     def __init__(self, check: _Optional[bool] = ..., tenants: _Optional[bool] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems", "cached_tokens", "histograms", "tenants", "weights_version", "adapters_in_use")
+    __slots__ = ("pages", "steps", "computed_tokens", "sequences", "problems", "cached_tokens", "histograms", "tenants", "weights_version", "adapters_in_use", "states")
     class Pages(_message.Message):
         __slots__ = ("total", "free", "cached", "in_use", "swapped")
         TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -164,20 +172,24 @@ class Status(_message.Message):
         value: Status.Histogram
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Histogram, _Mapping]] = ...) -> None: ...
     class Tenant(_message.Message):
-        __slots__ = ("weight", "computed_tokens", "cached_tokens", "waited_seconds", "pages_in_use", "pages_swapped")
+        __slots__ = ("weight", "computed_tokens", "cached_tokens", "waited_seconds", "pages_in_use", "pages_swapped", "states_in_use", "states_swapped")
         WEIGHT_FIELD_NUMBER: _ClassVar[int]
         COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
         PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
         PAGES_SWAPPED_FIELD_NUMBER: _ClassVar[int]
+        STATES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+        STATES_SWAPPED_FIELD_NUMBER: _ClassVar[int]
         weight: float
         computed_tokens: int
         cached_tokens: int
         waited_seconds: float
         pages_in_use: int
         pages_swapped: int
-        def __init__(self, weight: _Optional[float] = ..., computed_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., pages_in_use: _Optional[int] = ..., pages_swapped: _Optional[int] = ...) -> None: ...
+        states_in_use: int
+        states_swapped: int
+        def __init__(self, weight: _Optional[float] = ..., computed_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., pages_in_use: _Optional[int] = ..., pages_swapped: _Optional[int] = ..., states_in_use: _Optional[int] = ..., states_swapped: _Optional[int] = ...) -> None: ...
     class TenantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +207,7 @@ class Status(_message.Message):
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     pages: Status.Pages
     steps: int
     computed_tokens: int
@@ -205,7 +218,8 @@ class Status(_message.Message):
     tenants: _containers.MessageMap[str, Status.Tenant]
     weights_version: int
     adapters_in_use: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ..., cached_tokens: _Optional[int] = ..., histograms: _Optional[_Mapping[str, Status.Histogram]] = ..., tenants: _Optional[_Mapping[str, Status.Tenant]] = ..., weights_version: _Optional[int] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...
+    states: Status.Pages
+    def __init__(self, pages: _Optional[_Union[Status.Pages, _Mapping]] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., sequences: _Optional[_Union[Status.Sequences, _Mapping]] = ..., problems: _Optional[_Iterable[str]] = ..., cached_tokens: _Optional[int] = ..., histograms: _Optional[_Mapping[str, Status.Histogram]] = ..., tenants: _Optional[_Mapping[str, Status.Tenant]] = ..., weights_version: _Optional[int] = ..., adapters_in_use: _Optional[_Iterable[str]] = ..., states: _Optional[_Union[Status.Pages, _Mapping]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("commands", "settled", "yielding")

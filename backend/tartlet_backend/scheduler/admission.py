@@ -1,4 +1,4 @@
-"""Who is on the device when not all fit, for lack of pages or of slots for adapters and steerings.
+"""Who is on the device when not all fit, for lack of pages, or of slots for states and variants.
 
 They take turns, which are long, since each change moves KV. Every tenant's first request comes
 before the others, and those come by how many pages their tenant has before them.
@@ -9,9 +9,11 @@ from collections.abc import Container
 from typing import NamedTuple
 from weakref import ref
 
+from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import GAP, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.standing import Standing
+from tartlet_backend.kv.states import States
 from tartlet_backend.plan import ADAPTER_SLOTS, STEERING_SLOTS, Steering
 from tartlet_backend.protocol import weight_of
 from tartlet_backend.scheduler.request import Request
@@ -31,13 +33,15 @@ class Admission(NamedTuple):
 
 def admit(requests: list[Request], pool: Pool) -> Admission:
     all_fit = _all_fit(requests, pool.total)
-    if all_fit and all_have_slots(requests):
+    if all_fit and all_have_slots(requests, pool):
         return Admission(requests, requests)
     drops_kv = not all_fit and pool.swap_total - pool.swapped < pool.total
+    if (states := pool.states) and len(requests) > states.most_running:
+        drops_kv |= states.swap_total < len(requests)
     turn = LONG_TURN if drops_kv else TURN
-    firsts, others = _rank(requests, turn)
+    firsts, others = _rank(requests, turn, states.pages_each if states else 0)
     ranked = firsts + others
-    admitted = _that_fit(_that_have_slots(ranked), pool.total)
+    admitted = _that_have_states(_that_fit(_that_have_slots(ranked), pool.total), states)
     fitting = set(admitted)
     seated = set()
     passed_over: set[Tenant] = set()
@@ -86,7 +90,9 @@ def _note_room_for_all(requests: list[Request], with_results: Container[Request]
         tenant.standing.note_room_for_all(is_owed, LONG_TURN)
 
 
-def all_have_slots(requests: list[Request]) -> bool:
+def all_have_slots(requests: list[Request], pool: Pool) -> bool:
+    if len(_that_have_states(requests, pool.states)) < len(requests):
+        return False
     varied = [request for request in requests if request.sequence.variant]
     return len(varied) <= ADAPTER_SLOTS or len(_that_have_slots(varied)) == len(varied)
 
@@ -98,7 +104,9 @@ def _urgency(standing: Standing, weight: float, turn: int) -> tuple[bool, float,
     return standing.streak < turn, (standing.waited + turn) * weight, -standing.streak
 
 
-def _rank(requests: list[Request], turn: int) -> tuple[list[Request], list[Request]]:
+def _rank(
+    requests: list[Request], turn: int, state_pages: int
+) -> tuple[list[Request], list[Request]]:
     """Each tenant's first request, and then the others."""
     weights = {request: weight_of(request.sequence.priority) for request in requests}
     urgencies = {r: _urgency(r.sequence.standing, weight, turn) for r, weight in weights.items()}
@@ -118,7 +126,7 @@ def _rank(requests: list[Request], turn: int) -> tuple[list[Request], list[Reque
             pages_before[request] = pages[request.run.tenant]
         else:
             firsts.append(request)
-        pages[request.run.tenant] += len(request.pages)
+        pages[request.run.tenant] += len(request.pages) + state_pages
     of_tenants = {tenant: _urgency(tenant.standing, tenant.weight, turn) for tenant in pages}
     firsts.sort(key=lambda request: of_tenants[request.run.tenant], reverse=True)
     return firsts, sorted(pages_before, key=pages_before.__getitem__)
@@ -138,6 +146,20 @@ def _that_have_slots(ranked: list[Request]) -> list[Request]:
             steerings.add(variant.steering)
         fitting.append(request)
     return fitting
+
+
+def _that_have_states(ranked: list[Request], states: States | None) -> list[Request]:
+    """A tenant runs no more than its quota has states for, but always one."""
+    if not states:
+        return ranked
+    counts: Counter[Owner] = Counter()
+    fitting = []
+    for request in ranked:
+        owner = request.sequence.owner
+        counts[owner] += 1
+        if counts[owner] <= max(1, owner.limit // states.pages_each):
+            fitting.append(request)
+    return fitting[: states.most_running]
 
 
 def _all_fit(requests: list[Request], pages: int) -> bool:

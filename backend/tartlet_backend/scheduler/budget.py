@@ -34,3 +34,4 @@ class Budget:
     hooks: Cost = HOOK_LIMIT
     rates: Rates = Rates()
     input_context: int = 4096  # As STREAM_CONTEXT, for input, whose rows read the KV together.
+    checkpoint_interval: int = 256  # In tokens, for a model with states. Whole pages.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tartlet_backend.kv.page import Page
 from tartlet_backend.kv.sequence import Arrival, Sequence
+from tartlet_backend.kv.trail import nearest
 from tartlet_backend.plan.readouts import Attended, Options
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import PAGE_SIZE
@@ -59,6 +60,9 @@ class Request:
 
         self.input = Input(arrival or sequence.arrive())
         self.spec = ReadoutSpec(forward)
+        if sequence.trail and sequence:
+            last = len(sequence) - 1
+            sequence.trail.expect(sequence.pages, min(self.spec.indices, default=last), last)
         self.constraints = Constraints(forward, run, sequence)
         self.report = Report(forward, self.spec, run, sequence.hooks.has_effects)
         self.hooks = RequestHooks(forward, sequence, self.spec) if sequence.hooks else None
@@ -120,10 +124,21 @@ class Request:
         return self.generation is not None and self.launched > self.report.received
 
     @property
+    def first_needed(self) -> int:
+        """The index of the first token that it must compute or read out at, or else the length."""
+        length = len(self.sequence)
+        readout = min(self.next_indices(1), default=length)
+        if self.generation:  # Its placeholder may not be appended yet.
+            readout = self.generation.prompt_length + self.launched - 1
+        return min(readout, length - self.sequence.tokens_from_first_waiting())
+
+    @property
     def tokens_wanted(self) -> int:
         """An estimate of the rows that it could use in the next step."""
         if self.token_is_on_device:
             return 1
+        if self.sequence.trail and (needed := self.first_needed) < len(self.sequence):
+            return len(self.sequence) - nearest(self.sequence.pages, needed)[0]
         readouts = 1 if self.generation else self.spec.total - self.launched
         return max(1, readouts, self.sequence.tokens_from_first_waiting())
 

@@ -30,6 +30,8 @@ class Tenant:
             waited_seconds=self.waited_seconds,
             pages_in_use=self.pages.blocks - self.pages.cached,
             pages_swapped=self.pages.slots,
+            states_in_use=len(self.pages.states),
+            states_swapped=len(self.pages.swapped_states),
         )
 
 

@@ -130,6 +130,8 @@ class Scheduler:
         else:
             admitted = admission.admit(queued, self.pool)
         step.admitted = admitted.admitted
+        if step.runs:
+            step.runs.admitted = step.admitted
         step.evictor.wanted = lambda: _sequences_of(admitted.admitted)
         step.evictor.queued = lambda: _sequences_of(admitted.ranked)
         for tenant in self.tenants.values():
@@ -203,6 +205,8 @@ class Scheduler:
                 (request.then or self.finish)(request)
         if step.decoding:
             self._receive_decoded(step, readings)
+        if step.runs:
+            step.runs.commit()
 
     def roll_back(self, steps: list[Step], error: Exception) -> None:
         """Takes back all steps in flight. Their requests are tried again, one at a time."""
@@ -290,7 +294,7 @@ class Scheduler:
         under_way = self._all_have_rows() or all(
             request.generation and request.launched for request in queued
         )
-        if not (under_way and admission.all_have_slots(queued)):
+        if not (under_way and admission.all_have_slots(queued, pool)):
             return False
         return len(self.tenants) < 2 or self._shares.all_streams_fit(queued, budget, step.number)
 

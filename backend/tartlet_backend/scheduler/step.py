@@ -1,6 +1,7 @@
 """One step as a transaction: its plan, and how to commit it or take it back."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from tartlet_backend.graph.hooks import Chain
@@ -18,6 +19,7 @@ from tartlet_backend.scheduler.constraints import CountSlots
 from tartlet_backend.scheduler.decode_rows import Chosen, DecodeRows, Row
 from tartlet_backend.scheduler.hooks import HookBudget
 from tartlet_backend.scheduler.request import Request
+from tartlet_backend.scheduler.state_runs import StateRuns
 
 
 class ScheduledRequest(NamedTuple):
@@ -65,6 +67,8 @@ class Step:
         self.hook_budget = HookBudget(budget.hooks)
         self.budget = budget
         self._rates = budget.rates
+        states = self.pool.states
+        self.runs = states and StateRuns(states, number, budget.checkpoint_interval)
 
         self.admitted: list[Request] = []  # Those that fit on the device together.
         self.tried: list[Request] = []  # Those that it has tried to add.
@@ -114,6 +118,8 @@ class Step:
         if not self._add_rows(request, first_row + rows, readouts, blocks):
             self.starved.append(request)
         self._end_chunk(sequence, blocks)
+        if self.runs:
+            self.runs.end(sequence)
         count = builder.row_count - first_row
         if on_device and not count:
             sequence.truncate(len(sequence) - 1)
@@ -139,6 +145,7 @@ class Step:
         rows = self._decode_rows.rows
         pool = self.pool
         protect = self.evictor.protect
+        runs = self.runs
         others = []
         for request in generations:
             sequence = request.sequence
@@ -150,12 +157,18 @@ class Step:
             is_own = page.references == 1 and at + 1 == len(page.tokens)
             if not (is_own and row and row.last_page is page and row.moves == pool.moves):
                 row = self._prepare_row(request) if is_own else None
+            if runs and row and not runs.reserve_newest(sequence):
+                row = None
             has_more = self.window or not request.is_plain
             if not row or (has_more and not self._describe_newest(request, page, at)):
+                if runs:
+                    runs.end(sequence)
                 if on_device:
                     sequence.truncate(len(sequence) - 1)
                 others.append(request)
                 continue
+            if runs:
+                runs.add_newest(sequence)
             protect(sequence.pages)
             row.page_table[-1] |= 1 << at
             page.computed = at + 1
@@ -181,6 +194,7 @@ class Step:
         plan = self._builder.build(decoding)
         plan.hooks = self._hooked_rows
         plan.embedded = self._embedded
+        plan.given_runs = self.runs.plan() if self.runs else None
         return plan
 
     def commit(self, hook_seconds: Mapping[int, float]) -> None:
@@ -197,6 +211,8 @@ class Step:
         return [request for request in self.tried if request not in left_out] or self.admitted
 
     def roll_back(self) -> None:
+        if self.runs:
+            self.runs.roll_back()
         for page, computed in self._computed_before:
             self.pool.forget_kv(page, computed)
         self.pool.epoch += 1
@@ -270,6 +286,13 @@ class Step:
             first = min(first, sequence.page_of(wanted[-1]))
         if first == len(sequence.pages):
             return True
+        resumed = None  # With states, all tokens from this index on run, computed or not.
+        if self.runs:
+            if (resumed := self.runs.begin(request)) is None:
+                return True
+            first = sequence.page_of(resumed)
+            if sequence.first_waiting_page() == len(sequence.pages):
+                end = wanted[0] + 1
         blocks += [page.block for page in sequence.pages[:first]]
         if NOWHERE in blocks:
             if not all(self.evictor.allocate(page, sequence) for page in sequence.pages[:first]):
@@ -285,11 +308,9 @@ class Step:
             if not fill:
                 return page.block != NOWHERE
             blocks.append(page.block)
-            again: list[int] = []
-            for index in reversed(wanted):
-                if index >= start + min(page.computed, fill):
-                    break
-                again.append(index - start)
+            computed = start + min(page.computed, fill)
+            indices = reversed(wanted) if resumed is None else range(max(start, resumed), computed)
+            again = [index - start for index in takewhile(computed.__gt__, indices)]
             for at in [*again, *range(page.computed, fill)]:
                 is_readout = wanted[-1:] == [start + at]
                 if builder.row_count >= row_limit:
@@ -301,6 +322,8 @@ class Step:
                     if request.spec.probes and request.spec.probes.attention:
                         attended = self._attended(sequence, page, blocks, at)
                     self._add_readout(request, wanted.pop(), attended)
+                if self.runs and not self.runs.add_row(sequence, page, at, start + at):
+                    return True
             if page is not own:
                 break
         return True
@@ -345,7 +368,7 @@ class Step:
         extra = page.extras.get(at) if page.extras else None
         # A token that is run again for a readout leaves its KV alone, since others may share it. If
         # the token now sees other things than it did, it needs fresh KV of its own for this step.
-        stale = at < page.computed and index >= sequence.recomputable_prefix
+        stale = at < page.computed and index >= sequence.recomputable_prefix and not self.runs
         if stale and not self._spare_slots:
             return False
         if request.hooks and (chains := request.hooks.chains(index, is_readout)):

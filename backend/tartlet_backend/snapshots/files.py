@@ -15,6 +15,7 @@ from torch import Tensor
 from tartlet_backend.checkpoint.config import SILU, ModelConfig, Rotary
 from tartlet_backend.checkpoint.rotary import uses_long_factors
 from tartlet_backend.graph.types import ModelSizes
+from tartlet_backend.kv.store import Saved
 from tartlet_backend.protocol import EMBEDDED, TartletError, snapshot
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.snapshots import hooks
@@ -46,6 +47,8 @@ def fingerprint(config: ModelConfig, weights: str, dtype: torch.dtype) -> dict[s
         ropes = [_rope(layer.rotary, config) for layer in config.attention]
         parts += [config.family, layers, ropes, config.activation, config.experts]
         parts += [config.embedding_scale, config.own]
+    if config.states:
+        parts.append(config.states)
     formats = ", ".join(sorted({layout.name for layout in config.layouts}))
     return ({"format": formats} if formats else {}) | {
         "weights": weights,
@@ -84,7 +87,7 @@ class SnapshotFiles:
     def set_weights(self, digest: str) -> None:
         self._fingerprint["weights"] = digest
 
-    def save(self, order: pb.Save, data: list[Tensor]) -> None:
+    def save(self, order: pb.Save, data: Saved) -> None:
         state = order.state
         path = self._spool.locate(order.path)
         visible = torch.ones(len(state.tokens), dtype=torch.bool)
@@ -92,9 +95,13 @@ class SnapshotFiles:
             visible[start:stop] = False
         of_hooks, arrays = hooks.write(state)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        for number, halves in zip(self._config.kv_layers, data, strict=True):
+        for number, halves in zip(self._config.kv_layers, data.kv, strict=True):
             pairs = zip(_KINDS, halves.cpu(), strict=True)
             tensors |= {f"layers.{number}.{kind}": half for kind, half in pairs}
+        if data.state_index:
+            by_layer = zip(self._config.state_layers, data.state.cpu(), strict=True)
+            tensors |= {f"layers.{number}.state": state for number, state in by_layer}
+            tensors["state_index"] = torch.tensor([data.state_index])
         tensors["visible"] = visible
         tensors["tokens"] = torch.tensor(state.tokens[:], dtype=torch.int64)
         tensors["positions"] = torch.tensor(state.positions[:], dtype=torch.int64)
@@ -133,7 +140,7 @@ class SnapshotFiles:
             except SafetensorError as error:
                 raise OSError(None, str(error)) from None
 
-    def load(self, order: pb.Load) -> tuple[pb.State, Any]:
+    def load(self, order: pb.Load) -> tuple[pb.State, Saved]:
         name = order.name
         config = self._config
         metadata, entries = snapshot.read(self._spool.locate(order.path), name)
@@ -167,6 +174,15 @@ class SnapshotFiles:
                 [tensor(f"layers.{number}.{kind}", self._dtype, *shapes[number]) for kind in _KINDS]
                 for number in config.kv_layers
             ]
+        saved = Saved(data)
+        if config.states and "state_index" in entries:
+            size = config.states.size
+            states = [tensor(f"layers.{n}.state", torch.float32, size) for n in config.state_layers]
+            saved = Saved(data, torch.stack(states), int(tensor("state_index", torch.int64, 1)))
+            if not 0 < saved.state_index < length:
+                raise snapshot.damaged(name, "its state lies outside its tokens")
+        if config.states and count < length:
+            raise snapshot.damaged(name, "it has hidden tokens, which this model can't have")
         if not all(0 <= token < self._info.vocab_size or token == EMBEDDED for token in tokens):
             raise snapshot.damaged(name, "it has a token outside the vocabulary")
         if not all(0 <= position < 1 << 31 for position in positions):
@@ -193,7 +209,7 @@ class SnapshotFiles:
         if entries:
             unknown = reprlib.repr(min(entries))
             raise snapshot.damaged(name, f"this model has no place for its tensor {unknown}")
-        return state, data
+        return state, saved
 
     def end_load(self, order: pb.Load) -> None:
         self._spool.discard(order.path)

@@ -92,6 +92,9 @@ class Settings:
     swap_tokens: int | None = _setting(
         None, whole(0), "N", "the size of the swap space; by default half of what is free"
     )
+    states: int | None = _setting(
+        None, whole(3), "N", "for a model with recurrent layers: the states that the pool holds"
+    )
     prefix_cache_tokens: int | None = _setting(
         None, whole(0), "N", "the most unused tokens that stay cached; 0 turns the cache off"
     )
