@@ -1,5 +1,9 @@
-"""A model whose KV is a hash of all that a token saw, so that any wrong read changes the output."""
+"""A model whose KV is a hash of all that a token saw, so that any wrong read changes the output.
 
+As a hybrid, it also has a state: a hash of all tokens so far.
+"""
+
+from functools import reduce
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -7,6 +11,7 @@ from tartlet_backend.engine.loop import Engine
 from tartlet_backend.kv.audit import audit
 from tartlet_backend.kv.page import NOWHERE
 from tartlet_backend.kv.pool import Pool
+from tartlet_backend.kv.states import States
 from tartlet_backend.plan import NO_FEED, TOKEN
 from tartlet_backend.plan.readouts import Readings
 from tartlet_backend.protocol import TartletError
@@ -17,8 +22,12 @@ from tartlet_backend.scheduler.scheduler import Scheduler
 GARBAGE = (-1, -1, -1)
 
 
-def kv_of(token, position, seen):
-    return token, position, hash(tuple(seen))
+def kv_of(token, position, seen, state=0):
+    return token, position, hash((*seen, state) if state else tuple(seen))
+
+
+def next_state(state, token):
+    return hash((state, token))
 
 
 def reading_of(kv):
@@ -33,17 +42,18 @@ def turned(kv, shift):
 class BruteForce:
     """A sequence that computes everything at once and shares nothing."""
 
-    def __init__(self, window=None, kvs=(), visible=()):
-        self.window, self.kvs, self.visible = window, list(kvs), list(visible)
+    def __init__(self, window=None, kvs=(), visible=(), hybrid=False):
+        self.window, self.kvs, self.visible, self.hybrid = window, list(kvs), list(visible), hybrid
 
     def part(self, indices):
-        return BruteForce(
-            self.window, *([values[i] for i in indices] for values in (self.kvs, self.visible))
-        )
+        kept = ([values[i] for i in indices] for values in (self.kvs, self.visible))
+        return BruteForce(self.window, *kept, self.hybrid)
 
     def fresh_kv(self, index, token, position):
         first = max(0, index + 1 - self.window) if self.window else 0
-        return kv_of(token, position, (self.kvs[i] for i in range(first, index) if self.visible[i]))
+        seen = (self.kvs[i] for i in range(first, index) if self.visible[i])
+        tokens = [*(kv[0] for kv in self.kvs[:index]), token] if self.hybrid else []
+        return kv_of(token, position, seen, reduce(next_state, tokens, 0))
 
     def append(self, tokens, positions=None):
         for number, token in enumerate(tokens):
@@ -60,6 +70,35 @@ class BruteForce:
         return [self.append([self.read(len(self.kvs) - 1)[0]]).kvs[-1][0] for _ in range(count)]
 
 
+class StateStore:
+    def __init__(self):
+        self.slots, self.swap = {0: 0}, {}
+
+    def run(self, plan, tokens, fails):
+        """The state after each row."""
+        runs = plan.runs.T.tolist()
+        targets = [target for _, _, target in runs if target]
+        assert len({*targets} - {source for _, source, _ in runs}) == len(targets)
+        states = []
+        for (depth, source, target), token in zip(runs, tokens, strict=True):
+            states.append(next_state(states[-1] if depth else self.slots[source], token))
+            if target:
+                self.slots[target] = -1 if fails else states[-1]
+        return states
+
+    def swap_out(self, slot, swap_slot):
+        self.swap[swap_slot] = self.slots.pop(slot)
+
+    def swap_in(self, swap_slot, slot):
+        self.slots[slot] = self.swap.pop(swap_slot)
+
+    def read(self, slot, swap_slot):
+        return self.swap[swap_slot] if slot == NOWHERE else self.slots[slot]
+
+    def write(self, data, slot):
+        self.slots[slot] = data
+
+
 class Device:
     """The executor, the store and the archive in one."""
 
@@ -70,7 +109,7 @@ class Device:
         self.slots, self.swap, self.files, self.sampled = {}, {}, {}, []
         self.faults = []  # For the next steps: "launch" or "finish".
         self.poison = None  # A token that fails every step that it is in.
-        self.plans = []
+        self.plans, self.states = [], StateStore()
         self.now, self.surcharge = 0.0, lambda plan: 0  # Its clock, and what a step adds to it.
 
     def launch(self, plan):
@@ -81,6 +120,9 @@ class Device:
         for target, values in [(target, self._block(source)) for source, target in plan.copies]:
             self._fill(target, [GARBAGE] * PAGE_SIZE if fault else values)
         own = []
+        tokens = [t if f == NO_FEED else self.sampled[f] for t, f in plan.rows[:2].T.tolist()]
+        is_hybrid = plan.given_runs is not None
+        states = self.states.run(plan, tokens, fault) if is_hybrid else [0] * len(tokens)
         for rows, pages in zip(pairwise(plan.row_starts), pairwise(plan.page_starts), strict=True):
             slots = {
                 number * PAGE_SIZE + at: (entry >> PAGE_SIZE) * PAGE_SIZE + at
@@ -88,12 +130,13 @@ class Device:
                 for at in range(PAGE_SIZE)
                 if entry >> at & 1
             }
-            for token, feed, position, slot, offset, start in plan.rows.T[slice(*rows)].tolist():
+            for position, slot, offset, start in plan.rows[2:].T[slice(*rows)].tolist():
                 span = range(start, offset)
                 seen = (self.slots.get(slots[each], GARBAGE) for each in span if each in slots)
-                kv = kv_of(token if feed == NO_FEED else self.sampled[feed], position, seen)
+                kv = kv_of(tokens[len(own)], position, seen, states[len(own)])
                 self.slots[slot] = GARBAGE if fault else kv
-                own.append(self.slots.get(slots[offset], GARBAGE))
+                stored = self.slots.get(slots[offset], GARBAGE)
+                own.append(GARBAGE if is_hybrid and stored != kv else stored)
         if fault == "launch":
             raise RuntimeError("injected")
         read = [reading_of(own[row]) for row in plan.readouts.rows]
@@ -156,9 +199,13 @@ class CheckedEngine(ThreadlessEngine):
         return busy
 
 
-def fake_engine(pages=64, swap=1000, cache=1000, window=None, overlap=True, checked=True, **budget):
+def fake_engine(
+    pages=64, swap=1000, cache=1000, window=None, overlap=True, checked=True, states=None, **budget
+):
+    """`states` are the counts of those in the pool and in the swap space."""
     device = Device()
     budget = Budget(**{"tokens": 32, "readouts": 16} | budget)
-    scheduler = Scheduler(Pool(device, pages, swap, cache), budget, window)
+    pool = Pool(device, pages, swap, cache, states and States(device.states, *states, 4))
+    scheduler = Scheduler(pool, budget, window)
     kind = CheckedEngine if checked else ThreadlessEngine
     return kind(scheduler, device, device, None, overlap, clock=lambda: device.now)

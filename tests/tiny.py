@@ -130,6 +130,8 @@ def make_model(
     if tower:
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
         vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+        if tower.startswith("qwen"):
+            vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
         whole = transformers.AutoConfig.for_model(tower, text_config=text, vision_config=vision)
         model = transformers.AutoModelForImageTextToText.from_config(whole)
     else:

@@ -21,6 +21,10 @@ async def main(
     if window < 8 or not prompt:
         raise InvalidArgument("give a prompt, and a window of 8 or more.")
     context, stride = Context(), window // 4
+    if "compact" not in context.model.capabilities:
+        raise InvalidArgument(
+            f"{context.model.name} has recurrent layers, which can't drop tokens."
+        )
     tokens = context.encode(prompt)
     context.append(tokens[:1])
 

@@ -53,6 +53,11 @@ class Model(_wit.Immutable):
         """The query heads of each layer."""
         return int(self._handle.heads())
 
+    @cached_property
+    def capabilities(self) -> frozenset[str]:
+        """Which it has of: hide, compact, join, mask, positions, attention, hooks and adapters."""
+        return frozenset(self._handle.capabilities())
+
     @property
     def adapters(self) -> list[str]:
         """The LoRA adapters that fit this model: the operator's, and the tenant's uploads."""

@@ -1,6 +1,7 @@
 """Each family against transformers, and all that a context can do on each."""
 
 import json
+import random
 import re
 import shutil
 
@@ -17,7 +18,7 @@ import inner
 import reference
 import tiny
 from devices import GPU, KERNELS, TRITON, start
-from families import LONG_TAIL, NATIVE
+from families import HYBRID, LONG_TAIL, NATIVE
 from hooking import recorded, set_hooks
 from stack import ROOT
 from tartlet_backend.check.driver import Driver
@@ -67,6 +68,29 @@ def test_it_agrees_with_transformers_in_chunks_and_token_by_token(name, kernels)
     driver.close()
 
 
+@pytest.mark.parametrize("kernels", ["torch", "numba", "recorded"])
+@pytest.mark.parametrize("name", HYBRID)
+def test_a_hybrid_agrees_for_any_chunking_beside_other_sequences(name, kernels):
+    path, chance = families.model(name), random.Random(name)
+    texts = [chance.choices(VOCABULARY, k=count) for count in (100, 45, 7)]
+    wanted = [reference.logprobs(path, text)[:, :310] for text in texts]
+    for step_tokens in 5, 37, 200:
+        driver = start(path, kernels, step_tokens=step_tokens, readouts=200, interval=48)
+        sequences, length = [driver.create() for _ in texts], 0
+        while length < 100:
+            indices = range(length, length := length + chance.choice([1, 2, 9, 70]))
+            requests = []
+            for sequence, text, expected in zip(sequences, texts, wanted, strict=True):
+                if own := [index for index in indices if index < len(text)]:
+                    driver.append(sequence, [text[index] for index in own])
+                    own = sorted({chance.randrange(own[-1] + 1), *own})  # Also an old token.
+                    request = driver.forward(sequence, readouts=own, targets=VOCABULARY * len(own))
+                    requests.append((request, expected[own]))
+            for request, expected in requests:
+                found = torch.tensor(driver.finish(request)[0].target_logprobs).view(-1, 310)
+                assert (found - expected).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text, small", "olmo3"])
 @pytest.mark.parametrize("kernels", [TRITON])
 def test_graphs_and_their_pieces_give_the_same_tokens(name, kernels):
@@ -80,7 +104,19 @@ def test_graphs_and_their_pieces_give_the_same_tokens(name, kernels):
         assert list(result.logprobs) == pytest.approx(expected.amax(-1).tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "gemma2", "gemma4_text, small", "olmo2", "gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "granitemoe",
+        "gemma2",
+        "gemma4_text, small",
+        "olmo2",
+        "gpt2",
+        "qwen3_5_text",
+        "lfm2",
+        "granitemoehybrid, dense",
+    ],
+)
 def test_bfloat16_is_no_worse_than_in_transformers(name):
     path = families.model(name)
     driver = start(path, "recorded", "bfloat16")
@@ -129,7 +165,7 @@ def test_a_snapshot_that_was_sent_outlasts_a_wait_for_room(tmp_path):
     assert result.state.tokens == TOKENS and not (tmp_path / file["path"]).exists()
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", [name for name in ALL if name not in HYBRID])
 def test_hiding_and_renumbering(name):
     """The kept tokens saw the others, and after a shift of all positions the next can't tell."""
     path = families.model(name)
@@ -153,14 +189,15 @@ def test_hidden_states_and_attention_are_those_of_transformers(name):
     with torch.inference_mode():
         asked = {"output_hidden_states": True, "output_attentions": True}
         theirs = reference.model(path, eager=True)(torch.tensor([TOKENS]), **asked)
-    count = len(theirs.attentions)
-    probes = {"hidden": range(count + 1), "attention": True, "attention_layers": range(count)}
+    count = len(theirs.hidden_states) - 1
+    layers = [1] if name in HYBRID else range(count)
+    probes = {"hidden": range(count + 1), "attention": True, "attention_layers": layers}
     driver = start(path, "recorded")
     result = after(driver, driver.create(TOKENS), 29, probes=probes)
     hidden, attention = (np.frombuffer(x[0], np.float32) for x in (result.hidden, result.attention))
     states = torch.stack(theirs.hidden_states)[:, 0, -1].flatten()
     np.testing.assert_allclose(hidden, states, atol=1e-3, rtol=1e-3)
-    weights = torch.stack(theirs.attentions)[:, 0, :, -1].flatten()
+    weights = torch.stack([x for x in theirs.attentions if x is not None])[:, 0, :, -1].flatten()
     np.testing.assert_allclose(attention, weights, atol=1e-4)
 
 
@@ -202,7 +239,9 @@ def test_an_adapter_of_every_projection_acts_as_in_peft(name, tmp_path):
     modules = reference.model(path).named_modules()
     linear = [n for n, x in modules if type(x).__name__ in ("Linear", "Conv1D")]
     # PEFT would take the name of a dense MLP's projection for the experts' too.
-    left_out = "router|_head|embed_out|model_projection" + "|mlp" * ("_moe" in name or "v3" in name)
+    left_out = "router|_head|embed_out|model_projection" + "|mlp" * bool(
+        re.search("_moe|v3|next", name)
+    )
     targets = "|".join(n for n in linear if not re.search(left_out, n))
     adapted = tiny.make_adapter(path, tmp_path, target_modules=targets)
     driver = start(path, "recorded", adapters={"a": tmp_path})
@@ -238,6 +277,8 @@ def test_experts_that_are_saved_as_transformers_holds_them(name, tmp_path):
         ("mistral3", "mistral"),
         ("idefics3", "llama"),
         ("smolvlm", "llama"),
+        ("qwen3_5", "qwen3_5_text"),
+        ("qwen3_5_moe", "qwen3_5_moe_text"),
     ],
 )
 def test_the_text_model_beside_a_vision_tower(family, text, tmp_path):
@@ -245,7 +286,9 @@ def test_the_text_model_beside_a_vision_tower(family, text, tmp_path):
     assert_matches(start(tmp_path), tmp_path)
     checkpoint = loaded(tmp_path)
     assert checkpoint.config.family == text and checkpoint.weights.unused() == []
-    assert any("vision" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert any(
+        re.search("vis(ion|ual)", name) for name in load_file(tmp_path / "model.safetensors")
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -295,6 +338,8 @@ def test_what_a_config_leaves_out_is_as_transformers_fills_it_in(family, given):
     sizes = {"hidden_size": 256, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 31}
     given = given | sizes | {"num_attention_heads": 8, "num_key_value_heads": 8}
     given["vocab_size_per_layer_input"] = 8
+    if family == "granitemoehybrid":  # By default it would have no attention.
+        given["layer_types"] = ["attention", *["mamba"] * 30]
     if "rope_scaling" in given and family.startswith(("phi3", "gemma4")):
         del given["rope_scaling"]  # transformers takes none that is linear.
     theirs = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(given)))
@@ -325,6 +370,11 @@ def test_the_context_length_chooses_the_factors_of_longrope(caplog):
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "sliding_window"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("gemma4_text, small", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+        ("granitemoehybrid", {"time_step_limit": [0.1, 1]}, "time_step_limit"),
+        ("granitemoehybrid", {"layer_types": ["mamba"] * 3}, "none of its layers has attention"),
+        ("qwen3_5_text", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "3 key heads"),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention", "conv"]}, "'sliding_attention'"),
         ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("mixtral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "one guest"),
         ("phi3", {"rope_parameters": families.LONGROPE | {"long_factor": [1]}}, "long_factor"),
@@ -346,6 +396,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, changes, wor
         ("gpt_oss", {"swiglu_limit": 9.0}),
         ("smollm3", {"no_rope_layers": [1, 1]}),
         ("olmo2", {"model_type": "llama"}),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}),
     ],
 )
 def test_a_setting_that_changes_the_kv_changes_the_fingerprint(name, change):

@@ -20,7 +20,6 @@ from tartlet.host.run import Run
 from tartlet.host.sampling import Sampler
 from tartlet.host.transfers import Transfer
 from tartlet_backend.engine.connection import Connection
-from tartlet_backend.kv.audit import audit
 from tartlet_backend.kv.evictor import pages_of
 from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.sequence import Sequence
@@ -34,10 +33,12 @@ texts = st.builds(
     st.integers(0, 1),
     st.sampled_from([0, 1, 3, 15, 16, 17, 40]),
 )
+of_pages_alone = precondition(lambda self: not self.hybrid)
 
 
 class Machine(RuleBasedStateMachine):
     engine = None
+    hybrid = False
 
     @initialize(
         pages=st.sampled_from([4, 7, 64]),
@@ -46,10 +47,14 @@ class Machine(RuleBasedStateMachine):
         tokens=st.sampled_from([3, 20, 200]),
         window=st.sampled_from([None, 5, 20]),
         overlap=st.booleans(),
+        states=st.sampled_from([(3, 0), (4, 2), (7, 100), (100, 0)]),
+        checkpoint_interval=st.sampled_from([16, 48, 256]),
     )
     def start(self, window, **options):
         logging.disable(logging.ERROR)
         self.options, self.window = options, window
+        if not self.hybrid:
+            del options["states"], options["checkpoint_interval"]
         self.is_tight = options["swap"] < 1000  # KV is dropped, and work may be refused.
         self.unreplayable = set()  # Sequences that were ever joined or restored, or their forks.
         info = pb.ModelInfo(
@@ -104,7 +109,7 @@ class Machine(RuleBasedStateMachine):
         sequence.set_priority(priority)
         sequence.set_prefix_cache(cache)
         sequence.append(tokens)
-        self.live[sequence] = BruteForce(self.window).append(tokens)
+        self.live[sequence] = BruteForce(self.window, hybrid=self.hybrid).append(tokens)
 
     @rule(number=picks, tokens=texts)
     def append(self, number, tokens):
@@ -125,6 +130,7 @@ class Machine(RuleBasedStateMachine):
         sequence.truncate(max(0, sequence.length() - less))
         self.live[sequence] = model.part(range(sequence.length()))
 
+    @of_pages_alone
     @rule(number=picks, start=st.integers(0, 40), count=st.integers(0, 40))
     def hide(self, number, start, count):
         sequence, model = self.pick(number, idle=True)
@@ -138,6 +144,7 @@ class Machine(RuleBasedStateMachine):
         sequence.drop()
         del self.live[sequence]
 
+    @of_pages_alone
     @rule(number=picks, chosen=st.lists(picks, min_size=1, max_size=4), keep=st.booleans())
     def join(self, number, chosen, keep):
         sequence, model = self.pick(number)
@@ -208,6 +215,7 @@ class Machine(RuleBasedStateMachine):
             return work.drop()
         self.work[work] = check, sequence
 
+    @of_pages_alone
     @rule(number=picks, stride=st.integers(1, 3), renumber=st.booleans())
     def compact(self, number, stride, renumber):
         sequence, model = self.pick(number)
@@ -327,6 +335,15 @@ class Machine(RuleBasedStateMachine):
             if evictor._can_drop(page) and not number >> place % 6 & 1:
                 scheduler.pool.drop_kv(page)
 
+    @precondition(lambda self: self.hybrid)
+    @rule(number=picks)
+    def drop_states(self, number):
+        states = self.engine.scheduler.pool.states
+        held = (each for owner in states.owners for each in (*owner.states, *owner.swapped_states))
+        for place, checkpoint in enumerate([*states.cached, *held]):
+            if number >> place % 6 & 1:
+                states.empty(checkpoint)
+
     @precondition(lambda self: self.is_tight)
     @rule()
     def lose_kv_to_another_tenant(self):
@@ -357,12 +374,9 @@ class Machine(RuleBasedStateMachine):
                     self.engine.transfers.unshare(*name)
                 while self.engine.step():
                     pass
-                pages = self.engine.status().pages
-                assert (pages.in_use, pages.swapped, audit(self.engine.scheduler.pool)) == (
-                    0,
-                    0,
-                    [],
-                )
+                status = self.engine.status(check=True)
+                for counts in status.pages, status.states:
+                    assert (counts.in_use, counts.swapped, status.problems) == (0, 0, [])
         finally:
             logging.disable(logging.NOTSET)
 
@@ -373,8 +387,12 @@ class Machine(RuleBasedStateMachine):
         assert not self.work
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(
+class HybridMachine(Machine):
+    hybrid = True
+
+
+TestMachine, TestHybridMachine = Machine.TestCase, HybridMachine.TestCase
+TestMachine.settings = TestHybridMachine.settings = settings(
     max_examples=200 * FUZZ,
     stateful_step_count=60,
     derandomize=True,

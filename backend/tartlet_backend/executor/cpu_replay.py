@@ -42,6 +42,8 @@ class CpuReplay:
         given = inputs.of_plan(plan, sampled, self._decoder)
         if varied:
             given.extend(torch.from_numpy(self._variants.fill_slots(plan)))
+        if self._decoder.config.states:
+            given.append(self._kernels.prepare_runs(plan))
         return given
 
     def _record(self, varied: Varied) -> Replay:
@@ -50,6 +52,8 @@ class CpuReplay:
         recorder = Recorder(self._kernels, given, self._kernels.prepare_attention(example))
         residual, slots, *by_row = recorder.inputs
         forward = Forward(residual, slots, by_row, recorder.prepared, self._cache, pauses=recorder)
+        if self._decoder.config.states:
+            forward.runs = by_row.pop()
         if varied:
             *forward.by_row, adapter_slots, steering_slots = by_row
             forward.variants = self._variants.by_slots(varied, adapter_slots, steering_slots)

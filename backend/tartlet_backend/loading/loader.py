@@ -182,7 +182,8 @@ def _try_fast(
         if options.kernels == "fast":
             raise ModelError(
                 f"--kernels is fast, but there are none for it in {dtype_name(dtype)} on this "
-                "CPU. They take float32 or bfloat16, heads of a multiple of 8, and torch's OpenMP."
+                "CPU. They take float32 or bfloat16, heads of a multiple of 8, recurrent ones of "
+                "16, and torch's OpenMP."
             )
     except fast_path.KernelFailure as failure:
         if options.kernels == "fast":

@@ -19,7 +19,13 @@ from tartlet_backend.models.decoder import Decoder
 from tartlet_backend.models.families import FAMILIES
 from tartlet_backend.protocol import Feature
 
-NEED_PAGES_ALONE = Feature.HIDING, Feature.COMPACTING, Feature.JOINING, Feature.MASKS
+NEED_PAGES_ALONE = (
+    Feature.HIDING,
+    Feature.COMPACTING,
+    Feature.PICKING,
+    Feature.JOINING,
+    Feature.MASKS,
+)
 
 
 class NativeDecoder(Decoder):

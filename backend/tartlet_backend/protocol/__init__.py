@@ -26,7 +26,8 @@ class Feature(StrEnum):
     RENUMBERING = "renumbering"
     FAR_POSITIONS = "positions past its context length"
     HIDING = "hiding of tokens"
-    COMPACTING = "compacting, and keeps only the first tokens of a pass"
+    COMPACTING = "compacting"
+    PICKING = "way to keep a pass's tokens but from its first on"
     JOINING = "pages to join"
     MASKS = "mask but the causal one"
 

@@ -290,7 +290,7 @@ class Step:
         if self.runs:
             if (resumed := self.runs.begin(request)) is None:
                 return True
-            first = sequence.page_of(resumed)
+            first = min(first, sequence.page_of(resumed))
             if sequence.first_waiting_page() == len(sequence.pages):
                 end = wanted[0] + 1
         blocks += [page.block for page in sequence.pages[:first]]

@@ -109,6 +109,10 @@ def _print_status(answer: dict[str, Any]) -> None:
     )
     header = ["MODEL", "STATE", "DEVICE", "DTYPE", "KERNELS"]
     print_table([*header, "PAGES", "FREE", "CACHED", "IN USE", "SWAPPED"], rows)
+    if hybrids := [model for model in answer["models"] if "states" in model]:
+        print()
+        of_states = ([model["name"], *map(model["states"].get, pages)] for model in hybrids)
+        print_table(["MODEL", "STATES", "FREE", "CACHED", "IN USE", "SWAPPED"], of_states)
     figures = ["weight", "computed_tokens", "cached_tokens", "waited_seconds"]
     figures += ["pages_in_use", "pages_swapped"]
     of_tenants = [

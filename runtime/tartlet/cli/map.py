@@ -39,6 +39,7 @@ ADDED_LATER = {
     "--quantize",
     "--response-space",
     "--response-ttl",
+    "--states",
     "--sweep",
     "--tokenizer",
     "--tenant-tokens",

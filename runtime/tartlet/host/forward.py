@@ -54,6 +54,10 @@ class Pass(Work):
         _check_count(layers)
         if layers and max(layers) > (last := self._link.info.layers - 1):
             raise invalid(f"there is no attention of layer {max(layers):,}: the last is {last}.")
+        if recurrent := set(layers).intersection(self._link.info.state_layers):
+            raise invalid(
+                f"there is no attention of layer {min(recurrent)}: it has a state instead."
+            )
         self._attention_layers = layers
 
     def set_arrays(self, wanted: bool) -> None:
@@ -113,6 +117,8 @@ class Pass(Work):
             tokens = [EMBEDDED] * len(extras["embeddings"])
         if "mask" in once:
             extras["unseen"] = _unseen(once["mask"], len(tokens))
+            if any(extras["unseen"]):
+                self._link.require(Feature.MASKS)
         targets = once.get("targets", [])
         length = sequence.length() + len(tokens)
         attends = self._attention or self._attention_layers

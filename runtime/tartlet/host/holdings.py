@@ -12,14 +12,19 @@ class Holdings:
         pool = link.info.pool_pages
         swap = link.info.swap_pages
         default = max(pool, min((pool + swap) // 2, MOST_BY_DEFAULT))
+        self.state_pages = link.info.state_pages  # What each context's own state counts as.
+        states = link.info.pool_states
+        default += self.state_pages * max(states, (states + link.info.swap_states) // 2)
         self.limit = -(-most_tokens // PAGE_SIZE) if most_tokens else default
         self.pages = 0
 
     def check_room(self, pages: int) -> None:
         if self.pages + pages > self.limit:
+            states = f", and a context's state counts as {self.state_pages * PAGE_SIZE:,}"
             raise TartletError(
                 "limit-exceeded",
-                f"a guest may hold the KV of {self.limit * PAGE_SIZE:,} tokens (--guest-tokens). "
+                f"a guest may hold the KV of {self.limit * PAGE_SIZE:,} tokens (--guest-tokens)"
+                f"{states if self.state_pages else ''}. "
                 "Close the contexts that are done, and fork those that start alike.",
             )
 
@@ -29,16 +34,17 @@ class Holdings:
 
 
 class Held:
-    """Stands for a page, for as long as any layout has it."""
+    """Stands for a page or a state, for as long as any layout has it."""
 
-    __slots__ = ("_holdings",)
+    __slots__ = ("_holdings", "_pages")
 
-    def __init__(self, holdings: Holdings) -> None:
+    def __init__(self, holdings: Holdings, pages: int = 1) -> None:
         self._holdings = holdings
-        holdings.pages += 1
+        self._pages = pages
+        holdings.pages += pages
 
     def __del__(self) -> None:
-        self._holdings.pages -= 1
+        self._holdings.pages -= self._pages
 
 
 class HeldLayout(Layout):
@@ -46,27 +52,37 @@ class HeldLayout(Layout):
         super().__init__()
         self.holdings = holdings
         self.held: list[Held | None] = []  # None for a gap.
+        self._state: Held | None = None  # Forks share it until they grow.
 
     def copy(self) -> "HeldLayout":
         other = HeldLayout(self.holdings)
         other.starts = self.starts[:]
         other.visible = self.visible[:]
         other.held = self.held[:]
+        other._state = self._state
         other.recomputable_prefix = self.recomputable_prefix
         return other
 
     def check_room(self, tokens: int) -> None:
-        if tokens:  # The copy of a shared last page counts only from the next call on.
+        if tokens:  # A shared last page or state counts anew only from the next call on.
             self.holdings.check_room(max(0, -((self.free_in_last_page() - tokens) // PAGE_SIZE)))
 
     def grow(self, count: int) -> None:
         if count and self.free_in_last_page():  # If the page is shared, the backend copies it.
             self.held[-1] = Held(self.holdings)
+        if count and self.holdings.state_pages:
+            self._state = Held(self.holdings, self.holdings.state_pages)
         super().grow(count)
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        if not length:
+            self._state = None
 
     def fill_in(self, starts: list[int], visible: list[int]) -> None:
         """For an empty one."""
-        self.holdings.check_room(len(visible) - visible.count(0))
+        self.holdings.check_room(len(visible) - visible.count(0) + self.holdings.state_pages)
+        self._state = Held(self.holdings, self.holdings.state_pages)
         self.starts = starts
         self.visible = visible
         self.held = [Held(self.holdings) if bits else None for bits in visible]

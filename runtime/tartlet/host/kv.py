@@ -205,6 +205,9 @@ class Sequence(Resource):
         length = len(self.history)
         if not start <= stop <= length:
             raise invalid(f"cannot hide from {start:,} to {stop:,}: there are {length:,} tokens.")
+        if start == stop and Feature.HIDING in self.link.info.unsupported:
+            return
+        self.link.require(Feature.HIDING)
         self._record(Change("hide", {"start": start, "stop": stop}), may_begin=True)
         self.layout.hide(start, stop)
         self.edits += 1
@@ -215,6 +218,7 @@ class Sequence(Resource):
 
     def pages(self) -> list["Page"]:
         self.check_intact()
+        self.link.require(Feature.JOINING)
         numbers = [number for number, bits in enumerate(self.layout.visible) if bits]
         self.run.check_room(len(numbers) + 1)
         frozen = self._twin()  # A generation may be ahead of what the guest has read.
@@ -226,6 +230,7 @@ class Sequence(Resource):
 
     def compact(self, keep: list[int], renumber: bool) -> "PendingSequence":
         self.check_intact()
+        self.link.require(Feature.COMPACTING)
         if any(a >= b for a, b in pairwise(keep)):
             raise invalid("the indices to keep must ascend.")
         for index in keep:
@@ -356,6 +361,7 @@ class Sequence(Resource):
         indices = indices[in_place:]
         if not indices:
             return self.cut(first)
+        self.link.require(Feature.PICKING)
         tokens, positions = (
             [each[i] for i in indices] for each in (self.history, self.position_ids)
         )

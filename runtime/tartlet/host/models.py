@@ -13,9 +13,18 @@ from tartlet.naming import find_model
 from tartlet.text.codec import Codec
 from tartlet.text.messages import plain_messages, schemas_of
 from tartlet.text.replies import split_reply
-from tartlet_backend.protocol import EMBEDDED
+from tartlet_backend.protocol import EMBEDDED, Feature
 
 READING_COST = 8  # A reply's character takes as long to read as so many take to tokenize.
+# Those that some models lack, with what each needs.
+CAPABILITIES = {
+    "attention": Feature.ATTENTION,
+    "compact": Feature.COMPACTING,
+    "hide": Feature.HIDING,
+    "hooks": Feature.RESIDUAL,
+    "join": Feature.JOINING,
+    "mask": Feature.MASKS,
+}
 
 
 class Splice(NamedTuple):
@@ -67,6 +76,13 @@ class Model(Resource):
     @may_block
     def adapters(self) -> list[str] | Future[list[str]]:
         return adapters.names(self.run.services, self.link)
+
+    def capabilities(self) -> list[str]:
+        info = self.link.info
+        found = [name for name, needed in CAPABILITIES.items() if needed not in info.unsupported]
+        if info.adapter_rank or not all(info.adapters.values()):
+            found.append("adapters")
+        return sorted([*found, "positions"])
 
     def weights_version(self) -> int:
         return self.link.weights_version

@@ -15,6 +15,7 @@ from tartlet.native_host.host import Host
 from tartlet.testing._backend import ScriptedLink
 from tartlet.testing._sampling import Row
 from tartlet.text.codec import Codec
+from tartlet_backend.protocol import Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 
 Logprobs = Mapping[int | str, float] | Mapping[int, float] | Mapping[str, float] | Sequence[float]
@@ -65,6 +66,9 @@ class ScriptedModel:
             tokenizer_json=tokenizer.to_str(),
             chat_templates={"default": TEMPLATE},
             special_tokens={"eos_token": END},
+            unsupported=dict.fromkeys(
+                [Feature.RESIDUAL, Feature.ATTENTION], "a scripted model has no layers"
+            ),
         )
 
     def __repr__(self) -> str:

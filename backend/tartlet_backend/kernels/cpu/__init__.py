@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tartlet_backend.checkpoint.config import AttentionConfig, ExpertsConfig, ModelConfig
+from tartlet_backend.checkpoint.config import (
+    AttentionConfig,
+    ExpertsConfig,
+    ModelConfig,
+    Recurrence,
+)
 from tartlet_backend.checkpoint.stored import StoredTensor
 from tartlet_backend.kernels.arrays import host_memory
-from tartlet_backend.kernels.cpu import cache, program, spans, threads
+from tartlet_backend.kernels.cpu import cache, program, recurrent, spans, threads
 from tartlet_backend.kernels.cpu.hook_operations import NumbaOperations
 from tartlet_backend.kernels.cpu.instructions import InstructionSet
 from tartlet_backend.kernels.cpu.machine_code import Target
@@ -62,6 +67,8 @@ class NumbaKernels(Kernels):
         widths += [config.experts.intermediate] if config.experts else []
         even = not any(width % 2 for width in widths)
         whole_strips = not any(layer.head_dim % 8 for layer in config.attention)
+        if rule := config.states and config.states.recurrence:
+            whole_strips &= not (rule.key_dim % recurrent.TALL or rule.value_dim % recurrent.LINE)
         return bool(threads.AVAILABLE) and dtype in _STORED and even and whole_strips
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
@@ -103,6 +110,9 @@ class NumbaKernels(Kernels):
 
     def prepare_attention(self, plan: StepPlan) -> Spans:
         return spans.divide(plan, self.config, self._threads)
+
+    def prepare_runs(self, plan: StepPlan) -> Tensor:
+        return torch.from_numpy(plan.runs.T.copy())
 
     def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         return [(1, 1), (3, 1), (1, 20)]
@@ -154,6 +164,59 @@ class NumbaKernels(Kernels):
         out = torch.empty(len(queries), queries.stride(0), dtype=self.input_dtype)
         settings = config.windowed, *config[:3], float(config.scale), float(config.softcap)
         self.issue(program.ATTEND, queries, kv, out, sinks, *settings, prepared=prepared)
+        return out
+
+    @operation
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        out = torch.empty(len(x), len(columns))
+        self.issue(program.SELECT, x, x.stride(0), 0, out, columns, len(columns))
+        return out
+
+    @operation
+    def gate(self, x: Tensor, product: Tensor, columns: Tensor) -> None:
+        self.issue(program.GATE, product, product.stride(0), 0, x, columns, len(columns))
+
+    @operation
+    def convolve(
+        self,
+        product: Tensor,
+        first: int,
+        weights: Tensor,
+        bias: Tensor,
+        windows: Tensor,
+        runs: Tensor,
+        gated: bool,
+    ) -> Tensor:
+        out = torch.empty(len(runs), len(bias), dtype=self.input_dtype if gated else torch.float32)
+        arrays = out, weights, bias, windows, windows.stride(0), runs
+        self.issue(
+            program.CONVOLVE, product, product.stride(0), first, *arrays, *weights.shape, gated
+        )
+        return out
+
+    @operation
+    def recur(
+        self,
+        mixed: Tensor,
+        product: Tensor,
+        by_head: Tensor,
+        matrices: Tensor,
+        runs: Tensor,
+        rule: Recurrence,
+    ) -> Tensor:
+        out = torch.empty(len(runs), rule.width)
+        gates = product.stride(0), product.shape[1] - rule.gates
+        arrays = mixed, out, by_head, matrices, matrices.stride(0), runs
+        self.issue(program.RECUR, product, *gates, *arrays, *rule[:4], rule.delta + 2 * rule.tiled)
+        return out
+
+    @operation
+    def gated_norm(
+        self, x: Tensor, product: Tensor, first: int, weight: Tensor, group: int, gate_first: bool
+    ) -> Tensor:
+        out = torch.empty(x.shape, dtype=self.input_dtype)
+        others = x, out, weight, len(weight), group, gate_first
+        self.issue(program.GATED_NORM, product, product.stride(0), first, *others)
         return out
 
     @operation

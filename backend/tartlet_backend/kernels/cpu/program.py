@@ -14,6 +14,7 @@ from tartlet_backend.kernels.cpu import (
     experts,
     products,
     quantized_products,
+    recurrent,
     rowwise,
     sampler,
     variants,
@@ -21,6 +22,7 @@ from tartlet_backend.kernels.cpu import (
 )
 from tartlet_backend.kernels.cpu.simd import WIDE, inner, pointer
 from tartlet_backend.kernels.cpu.threads import barrier, on_threads
+from tartlet_backend.plan import RUN_FIELDS
 from tartlet_backend.plan.readouts import SAMPLER_FIELDS
 from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.sampling.arrays import RESULT_FIELDS
@@ -28,6 +30,7 @@ from tartlet_backend.sampling.arrays import RESULT_FIELDS
 NORM, NORM_IN_PLACE, SCALE, PRODUCT, ROPE, ATTEND, ACTIVATE = range(7)
 ROUTE, EXPERTS, COMBINE, LORA, STEER, MOVE_OUTPUT, PASSES, SAMPLE = range(7, 15)
 QUANTIZED, QUANTIZED_EXPERTS, REPACK = range(15, 18)
+SELECT, GATE, CONVOLVE, RECUR, GATED_NORM = range(18, 23)
 FIELDS = 15
 _ENDLESS = 1 << 32
 _NOT_COMPILED_IN = {"fusion", "hook_operations", "recording", "cache", "panels", "processor"}
@@ -37,6 +40,54 @@ _NOT_COMPILED_IN |= {"instructions", "machine_code"}
 @inner
 def _view(address, rows, width, like):
     return carray(pointer(address, like), (rows if address else 0, width))
+
+
+@inner
+def _run_hybrid(thread, threads, code, given, rows, eps, floats, integers, like_x):
+    """The instructions of hybrid models. Each reads a product, from its first column or another."""
+    product = _view(given[0] + 4 * given[2], rows, given[1], floats)
+    if code in (SELECT, GATE):
+        x, columns, width = given[3:6]
+        chosen = _view(columns, 1, width, integers)[0]
+        if code == SELECT:
+            rowwise.select_columns(thread, threads, product, chosen, _view(x, rows, width, floats))
+        else:
+            rowwise.gate(thread, threads, _view(x, rows, width, like_x), product, chosen)
+    elif code == CONVOLVE:
+        out, weights, bias, windows, stride, runs, taps, channels, gated = given[3:12]
+        recurrent.convolve(
+            thread,
+            threads,
+            product,
+            _view(weights, taps, channels, floats),
+            _view(bias, 1, channels, floats)[0],
+            _view(windows, _ENDLESS, stride, floats),
+            _view(runs, rows, RUN_FIELDS, integers),
+            _view(0 if gated else out, rows, channels, floats),
+            _view(out if gated else 0, rows, channels, like_x),
+        )
+    elif code == RECUR:
+        mixed, out, by_head, matrices, stride, runs = given[3:9]
+        heads, key_heads, key_dim, value_dim, flags = given[9:14]
+        recurrent.recur(
+            thread,
+            threads,
+            _view(mixed, rows, 2 * key_heads * key_dim + heads * value_dim, floats),
+            product,
+            _view(by_head, 3, heads, floats),
+            _view(matrices, _ENDLESS, stride, floats),
+            _view(runs, rows, RUN_FIELDS, integers),
+            _view(out, rows, heads * value_dim, floats),
+            (heads, key_heads, key_dim, value_dim, flags & 1, flags >> 1),
+        )
+    else:
+        x, out, weight, width, group, gate_first = given[3:9]
+        source = _view(x, rows, width, floats)
+        target = _view(out, rows, width, like_x)
+        weights = _view(weight, 1, width, floats)[0]
+        recurrent.gated_norm(
+            thread, threads, source, product, weights, target, group, gate_first, eps
+        )
 
 
 @inner
@@ -57,6 +108,8 @@ def _run(thread, threads, program, counters, rows, eps, spans, windows, like_x, 
                 _view(out, rows, width, like_x),
                 eps,
             )
+        elif code >= SELECT:
+            _run_hybrid(thread, threads, code, given, rows, eps, floats, counters, like_x)
         elif code == NORM_IN_PLACE:
             x, weight, stride, first, width = given[:5]
             target = _view(x + 4 * first, rows, stride, floats)
@@ -233,6 +286,7 @@ def _compile():
         WIDE,
         sampler.GROUP,
         vectors.CONSTANTS,
+        recurrent.NORM_EPS,
     )
 
     @njit(cache=True, nogil=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tartlet_backend.kernels.cpu.simd import exp, f32, inner, narrow
+from tartlet_backend.kernels.cpu.simd import exp, f32, inner, narrow, widen
 from tartlet_backend.kernels.cpu.threads import thread_range
 from tartlet_backend.protocol.layout import PAGE_SIZE as PAGE
 
@@ -48,6 +48,24 @@ def scale(thread, threads, rows, width, factor):
         x = rows[row]
         for i in range(width):
             x[i] *= f32(factor)
+
+
+@inner
+def select_columns(thread, threads, rows, columns, out):
+    for row in thread_range(len(out), thread, threads):
+        for i in range(len(columns)):
+            out[row, i] = rows[row, np.uint64(columns[i])]
+
+
+@inner
+def gate(thread, threads, rows, gates, columns):
+    chosen = np.empty(len(columns), f32)
+    for row in thread_range(len(rows), thread, threads):
+        for i in range(len(columns)):
+            chosen[i] = gates[row, np.uint64(columns[i])]
+        x = rows[row]
+        for i in range(len(x)):
+            x[i] = narrow(widen(x[i]) / (f32(1) + exp(-chosen[i])), x)
 
 
 @inner

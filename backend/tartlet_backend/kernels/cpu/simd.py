@@ -109,16 +109,44 @@ def add_outer(typing, sums, vector, array, index, stride):
     return sums(sums, vector, array, types.intp, types.intp), generate
 
 
+def _tile_rows(context, builder, array, sums, numbers, first, step):
+    """A pointer to each row of a tile in an array of float32."""
+    kind = context.get_value_type(sums.dtype)
+    starts = (builder.add(first, builder.mul(step, step.type(row))) for row in range(sums.count))
+    return [_pointer(context, builder, array, numbers, at, kind) for at in starts]
+
+
+@intrinsic
+def load_tile(typing, array, index, stride, factor, like):
+    """Times a factor."""
+
+    def generate(context, builder, signature, arguments):
+        factors = splat(builder, arguments[3], like.dtype.width)
+        rows = _tile_rows(context, builder, array, like, *arguments[:3])
+        scaled = [builder.fmul(builder.load(row, align=4), factors) for row in rows]
+        return context.make_tuple(builder, like, scaled)
+
+    return like(array, types.intp, types.intp, types.float32, like), generate
+
+
 @intrinsic
 def store_tile(typing, array, index, stride, sums):
     def generate(context, builder, signature, arguments):
-        numbers, first, step, totals = arguments
-        for row in range(sums.count):
-            total = builder.extract_value(totals, row)
-            at = builder.add(first, builder.mul(step, step.type(row)))
-            builder.store(
-                total, _pointer(context, builder, array, numbers, at, total.type), align=4
-            )
+        for number, row in enumerate(_tile_rows(context, builder, array, sums, *arguments[:3])):
+            builder.store(builder.extract_value(arguments[3], number), row, align=4)
+
+    return types.void(array, types.intp, types.intp, sums), generate
+
+
+@intrinsic
+def stream_tile(typing, array, index, stride, sums):
+    """`store_tile` past the caches, which would first read each line. Its rows must be aligned."""
+
+    def generate(context, builder, signature, arguments):
+        for number, row in enumerate(_tile_rows(context, builder, array, sums, *arguments[:3])):
+            total = builder.extract_value(arguments[3], number)
+            stored = builder.store(total, row, align=4 * sums.dtype.width)
+            stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
     return types.void(array, types.intp, types.intp, sums), generate
 

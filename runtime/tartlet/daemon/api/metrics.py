@@ -56,13 +56,14 @@ async def gather(daemon: Daemon, refused: Mapping[int, int], tenants: bool) -> l
 def _of_backends(statuses: dict[str, pb.Status]) -> Iterator[Metric]:
     for name, help in {
         "pages": "KV pages of 16 tokens.",
+        "states": "Of a model with recurrent layers.",
         "sequences": "A queued one has work, and was left out of the last step.",
     }.items():
         values = {
             (model, state): count
             for model, status in statuses.items()
             for state, count in counts(getattr(status, name)).items()
-            if state != "total"
+            if state != "total" and status.HasField(name)
         }
         yield _family(name, help, ["model", "state"], values)
     for name, help in {
@@ -91,12 +92,14 @@ def _of_tenants(statuses: dict[str, pb.Status]) -> Iterator[Metric]:
     }.items():
         totals = {key: getattr(tenant, name) for key, tenant in found.items()}
         yield _family(f"tenant_{name}_total", help, labels, totals)
-    pages = {
-        (*key, state): getattr(tenant, f"pages_{state}")
-        for key, tenant in found.items()
-        for state in ("in_use", "swapped")
-    }
-    yield _family("tenant_pages", "A tenant's KV pages.", [*labels, "state"], pages)
+    for name, help in {"pages": "A tenant's KV pages.", "states": "A tenant's states."}.items():
+        held = {
+            (model, tenant_name, state): getattr(tenant, f"{name}_{state}")
+            for (model, tenant_name), tenant in found.items()
+            for state in ("in_use", "swapped")
+            if statuses[model].HasField(name)
+        }
+        yield _family(f"tenant_{name}", help, [*labels, "state"], held)
 
 
 def _family(name: str, help: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

@@ -139,6 +139,8 @@ class Backend:
             status["error"] = self._failure.to_json()
         if answer:
             status |= {"pages": counts(answer.pages), "sequences": counts(answer.sequences)}
+            if answer.HasField("states"):
+                status["states"] = counts(answer.states)
             status |= {"steps": answer.steps, "computed_tokens": answer.computed_tokens}
             status["weights_version"] = answer.weights_version
             if check:
