@@ -12,13 +12,16 @@ import pytest
 import torch
 from test_models import assert_mixed_batch_matches
 
+import families
 import tiny
 from devices import GPU, needs_triton
 from driver import Driver
+from hooking import set_hooks
 from stand_in import work
 from tartlet.client.tensor_files import adapter_file, weights_file
 from tartlet_backend.check.comparison import compare
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.kv.page import NOWHERE
 from tartlet_backend.loading.checkpoint import Checkpoint
 from tartlet_backend.loading.folder import ModelFolder
 from tartlet_backend.loading.loader import load
@@ -27,6 +30,7 @@ from tartlet_backend.protocol import BackendOptions
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.updates.adapters import read_upload
 from tartlet_backend.updates.weights import Original, prepare
+from tartlet_sdk import Hook
 from training import trained
 
 # The warnings are NumPy's, in Triton's interpreter.
@@ -125,6 +129,52 @@ def test_an_upload_and_new_weights_keep_the_graphs(updates, cuda, llama, monkeyp
         assert executor.replay is replay
     assert len(found[0].tokens) == 3 and found[0].tokens == found[1].tokens
     assert list(found[0].logprobs) == pytest.approx(found[1].logprobs, abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """As small as can be, for the interpreter."""
+    settings = families.DELTA | {"num_hidden_layers": 2, "linear_value_head_dim": 16}
+    settings |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    settings["layer_types"] = settings["layer_types"][:2]
+    return tiny.make_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text", **settings)
+
+
+def streams_with_states(driver, info):
+    """Three in a graph of four, in pieces while the hooked one lasts, and then fewer."""
+    plain, steered, hooked = sequences = [driver.create() for _ in range(3)]
+    vector = np.ones(info.hidden_size, np.float32).tobytes()
+    driver.send(configure={"sequence": steered, "variant": {"steering": {0: vector}}})
+    set_hooks(driver, hooked, [Hook.residual(0, lambda at: at.hidden * 2)])
+    for sequence in sequences:
+        driver.append(sequence, [5, 6 + sequence])
+    counts = {hooked: 2, steered: 3, plain: 4}
+    return driver.finish(*(driver.generate(*each) for each in counts.items()))
+
+
+def test_states_go_through_graphs_and_the_swap_space_with_no_wait(hybrid, cuda, monkeypatch):
+    trust_the_kernels(monkeypatch)
+    driver, info = start(hybrid, kernels="fast", states=9)
+    driver.engine.executor.cache.states[1:] = torch.tensor(torch.nan, device="cuda")
+    if cuda:
+        cuda.waits.clear()
+        cuda.replays = 0
+    ours = streams_with_states(driver, info)
+    assert not cuda or cuda.replays >= 4 + 2 + 2, "pieces, and then the layers and the head twice"
+    driver.finish(driver.forward(idle := driver.create([7, 8])))
+    driver.append(idle, [9])
+    ours += work.swap_states(driver, info, idle)
+    store = driver.engine.scheduler.pool.states.store
+    store.write(torch.zeros(store.read(NOWHERE, swap_slot=0).shape), slot=1)  # As snapshots do.
+    assert driver.engine.overlap and driver.engine.scheduler.pool.epoch == 0
+    assert not cuda or cuda.waits == []
+
+    driver, info = start(hybrid, "cpu", kernels="torch")
+    expected = streams_with_states(driver, info)
+    expected += driver.finish(driver.generate(driver.create([7, 8, 9]), 2))
+    for found, wanted in zip(ours, expected, strict=True):
+        assert found.tokens and found.tokens == wanted.tokens
+        assert list(found.logprobs) == pytest.approx(wanted.logprobs, abs=1e-3)
 
 
 def test_a_large_copy_of_kv_goes_through_the_host(cuda, llama, monkeypatch):

@@ -34,6 +34,8 @@ def launch(*words, **env):
         "80 Qwen3-30B-A3B auto quantized eager",
         "86 gpt-oss-20b auto quantized",
         "80 Gemma-4-31B auto",
+        "90 Qwen3.5-0.8B auto",
+        "86 Granite-4.0-H-1B auto eager",
     ],
 )
 def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
@@ -54,6 +56,10 @@ def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
         names |= {"_quantized_product", "_add_splits", "_widen"}
     if "Gemma" in case:
         names.add("norm_in_place")
+    if "Qwen3.5" in case or "Granite" in case:
+        names |= {"_convolve", "_step", "_relate_rows", "_scan_pieces", "gated_norm"}
+    if "Qwen3.5" in case:
+        names.add("gate")
     if "eager" not in case:
         names |= {"_shrink", "_expand", "_steer"}
         whole, in_pieces = report["mixed"]

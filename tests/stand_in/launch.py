@@ -49,13 +49,21 @@ MODELS = {
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 128, 151936, 151669),
     "gpt-oss-20b": ("gpt_oss", 2880, 2880, 64, 8, 64, 201088, 200019),
     "Gemma-4-31B": ("gemma4_text", 5376, 21504, 32, 16, 256, 262144, 262144),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 1024, 3584, 8, 2, 256, 248320, 248077),
+    "Granite-4.0-H-1B": ("granitemoehybrid", 1536, 4096, 12, 4, 128, 100352, 100352),
+    "LFM2-350M": ("lfm2", 1024, 6656, 16, 8, 64, 65536, 64400),
 }
-# Where they differ from the family's defaults. Of two layers, the first has a window if any has.
+# Where they differ from the family's defaults. Of two layers, the first has any window or state.
 MORE = {
     "Qwen3-30B-A3B": {"norm_topk_prob": True},
     "gpt-oss-20b": {"num_local_experts": 32},
     "Gemma-4-31B": {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
     | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    "Qwen3.5-0.8B": {"full_attention_interval": 2, "linear_num_value_heads": 16}
+    | {"tie_word_embeddings": True},
+    "Granite-4.0-H-1B": {"layer_types": ["mamba", "attention"], "num_local_experts": 0}
+    | {"shared_intermediate_size": 4096, "mamba_n_heads": 48, "mamba_d_state": 128},
+    "LFM2-350M": {"full_attn_idxs": [1]},
 }
 QUANTIZED = {
     "Llama-3-8B": {"(v_proj|down_proj|lm_head).weight": Q6_K, "(proj|tokens).weight": Q4_K},
@@ -75,6 +83,9 @@ class Shapes(Weights):
 
     def __contains__(self, name):
         return name.endswith("_blocks") and MXFP4 in self.layouts
+
+    def read(self, name, *shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta" if shape != (1,) else "cpu")
 
     def open(self, name, *shape):
         layout = next(

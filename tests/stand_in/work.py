@@ -53,7 +53,9 @@ def everything(driver, info):
         results += driver.finish(driver.generate(adapted, 3), driver.generate(fork(), 3))
     set_hooks(driver, unusual, [Hook.logits(lambda at: at.record(token=at.token))])
     driver.append(unusual, tokens[:3])
-    extras = {"embeddings": [vector.tobytes()] * 2, "unseen": [b"", b"\1"]}
+    extras = {"embeddings": [vector.tobytes()] * 2}
+    if not info.state_layers:
+        extras["unseen"] = [b"", b"\1"]
     driver.send(append={"sequence": unusual, "tokens": [EMBEDDED] * 2} | extras)
     probes = {"logits": True, "hidden": [1], "attention": True, "distributions": [1, 2]}
     asked = {"top": 3, "entropy": True, "targets": [4, 5], "probes": probes}
@@ -70,7 +72,25 @@ def everything(driver, info):
     apart = hooked[0], fork(), hooked[1]
     results += driver.finish(*(driver.generate(each, 3, SAMPLERS[1]) for each in apart))
 
-    kept, compacted = fork(), fork()
+    if info.state_layers:
+        results += swap_states(driver, info, root)
+    else:
+        results += _take_apart(driver, info, tokens, fork(), fork())
+    assert [result.error.message for result in results if result.HasField("error")] == []
+    return results
+
+
+def swap_states(driver, info, sequence):
+    """Others take all slots, and then it goes on from the swap space."""
+    others = [driver.create([token]) for token in range(info.pool_states)]
+    driver.finish(*map(driver.forward, others))
+    assert driver.engine.status().states.swapped
+    for other in others:
+        driver.send(drop=other)
+    return driver.finish(driver.generate(sequence, 2))
+
+
+def _take_apart(driver, info, tokens, kept, compacted):
     driver.send(keep={"sequence": kept, "first": 17, "indices": [18, 20]})
     if info.pool_pages <= 8:  # Another takes the pool, so what is compacted lies in the swap space.
         driver.finish(driver.forward(driver.create([1] * 16 * info.pool_pages)))
@@ -78,6 +98,4 @@ def everything(driver, info):
     state = {"tokens": tokens[6:], "positions": range(15)}
     order = {"keep": range(6, 21), "state": state}
     driver.finish(driver.forward(compacted, compact=order))
-    results += driver.finish(*(driver.generate(each, 2) for each in (kept, compacted)))
-    assert [result.error.message for result in results if result.HasField("error")] == []
-    return results
+    return driver.finish(*(driver.generate(each, 2) for each in (kept, compacted)))

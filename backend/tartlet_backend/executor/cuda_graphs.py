@@ -20,6 +20,7 @@ from tartlet_backend.executor import inputs
 from tartlet_backend.executor.variants import VariantStore, Varied
 from tartlet_backend.hooks.step import StepHooks
 from tartlet_backend.kernels.gpu import Tiles
+from tartlet_backend.kernels.gpu.recurrent import Runs
 from tartlet_backend.kernels.gpu.sampler import sample
 from tartlet_backend.kv.page import SCRAP_SLOT
 from tartlet_backend.layers.forward import Forward
@@ -29,6 +30,7 @@ from tartlet_backend.plan import (
     NO_FEED,
     OFFSET,
     ROW_FIELDS,
+    RUN_FIELDS,
     SLOT,
     WINDOW_START,
     Numbers,
@@ -42,6 +44,7 @@ from tartlet_backend.scheduler.budget import Budget
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 MAX_PAGES = 1 << 19  # In the page tables of one step. A larger step runs without a graph.
 # In the buffer, each row has the plan's numbers, two slots, and a tile. The page table follows.
+# For a model with states the runs come before all that, with room for the largest size.
 OWN_FIELDS = ROW_FIELDS + 2
 FIELDS = OWN_FIELDS + 3
 
@@ -89,7 +92,11 @@ class Graphs:
         self._sizes = sizes
         zeros = partial(torch.zeros, device=self._kernels.device)
         most = sizes[-1]
-        self._inputs = zeros(FIELDS * most + MAX_PAGES, dtype=torch.int64)
+        run_numbers = RUN_FIELDS * most if decoder.config.states else 0
+        self._buffer = zeros(run_numbers + FIELDS * most + MAX_PAGES, dtype=torch.int64)
+        self._runs = self._buffer[:run_numbers]
+        self._inputs = self._buffer[run_numbers:]
+        self._row_numbers = torch.arange(most, device=self._kernels.device)
         self._settings = zeros(SAMPLER_FIELDS * most, dtype=torch.int64)
         self._sampled = zeros(max(most, Budget.readouts), dtype=torch.int64)
         self._hidden = zeros(most, decoder.config.hidden, dtype=self._kernels.dtype)
@@ -123,7 +130,10 @@ class Graphs:
         if sampled is not self._sampled and plan.has_feeds:
             self._sampled[: len(sampled)] = sampled
         variant_slots = self._variants.fill_slots(plan) if plan.variants else None
-        _copy(pack(plan, size, variant_slots), self._inputs)
+        packed = pack(plan, size, variant_slots)
+        if self._decoder.config.states:
+            packed = np.concatenate([pack_runs(plan, self._sizes[-1]), packed])
+        _copy(packed, self._buffer)
         if not pauses:
             self.layers[size, varied]()
             return self._hidden[:count]
@@ -178,7 +188,11 @@ class Graphs:
             self._inputs[FIELDS * size :],
         )
         variants = self._variants.by_slots(varied, *rows[ROW_FIELDS:]) if varied else None
-        return Forward(residual, rows[SLOT], by_row, tiles, self._cache, variants)
+        forward = Forward(residual, rows[SLOT], by_row, tiles, self._cache, variants)
+        if self._decoder.config.states:
+            depths, sources, targets = self._runs.view(RUN_FIELDS, -1)
+            forward.runs = Runs(depths, sources, targets, singles=self._row_numbers[:size])
+        return forward
 
     def _run_head(self, size: int) -> None:
         logits = self._decoder.head(self._hidden[:size])
@@ -205,6 +219,13 @@ def pack(plan: StepPlan, size: int, variant_slots: Numbers | None = None) -> Num
     first_pages[count:] = pages
     packed[FIELDS * size : -1] = plan.page_table
     return packed
+
+
+def pack_runs(plan: StepPlan, size: int) -> Numbers:
+    """Padding rows start from the empty state, and write none."""
+    packed = np.zeros((RUN_FIELDS, size), np.int64)
+    packed[:, : plan.row_count] = plan.runs
+    return packed.ravel()
 
 
 def _copy(values: Numbers, buffer: Tensor) -> None:

@@ -12,11 +12,16 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from tartlet_backend.checkpoint.config import AttentionConfig, ExpertsConfig, ModelConfig
+from tartlet_backend.checkpoint.config import (
+    AttentionConfig,
+    ExpertsConfig,
+    ModelConfig,
+    Recurrence,
+)
 from tartlet_backend.checkpoint.quantized import Quantized
 from tartlet_backend.kernels.arrays import upload
 from tartlet_backend.kernels.experts import Mixture, Stack, on_device
-from tartlet_backend.kernels.gpu import attention, rowwise, sampler, variants
+from tartlet_backend.kernels.gpu import attention, recurrent, rowwise, sampler, variants
 from tartlet_backend.kernels.gpu.experts import TALL_FROM, TritonMixture
 from tartlet_backend.kernels.gpu.quantized import SHORT, TALL, TritonLinear
 from tartlet_backend.kernels.linear import Linear
@@ -76,6 +81,9 @@ class TritonKernels(Kernels):
         packed = upload(np.concatenate(parts), np.int64, self.device)
         offsets, window_starts, table, *tiles = packed.split([len(part) for part in parts])
         return Tiles(dict(zip(heights, tiles, strict=True)), offsets, window_starts, table)
+
+    def prepare_runs(self, plan: StepPlan) -> recurrent.Runs:
+        return recurrent.divide(plan.runs, self.device)
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor | None
@@ -194,6 +202,57 @@ class TritonKernels(Kernels):
                 partials, sinks, out, splits, HEADS=heads, BLOCK_S=MAX_SPLITS, **for_both
             )
         return out.flatten(1)
+
+    def gate(self, x: Tensor, product: Tensor, columns: Tensor) -> None:
+        rows, width = x.shape
+        block = 512
+        rowwise.gate[rows, triton.cdiv(width, block)](
+            x, product, columns, product.stride(0), WIDTH=width, BLOCK=block
+        )
+
+    def convolve(
+        self,
+        product: Tensor,
+        first: int,
+        weights: Tensor,
+        bias: Tensor,
+        windows: Tensor,
+        runs: recurrent.Runs,
+        gated: bool,
+    ) -> Tensor:
+        return recurrent.convolve(product, first, weights, bias, windows, runs, gated)
+
+    def recur(
+        self,
+        mixed: Tensor,
+        product: Tensor,
+        by_head: Tensor,
+        matrices: Tensor,
+        runs: recurrent.Runs,
+        rule: Recurrence,
+    ) -> Tensor:
+        return recurrent.recur(mixed, product, by_head, matrices, runs, rule)
+
+    def gated_norm(
+        self, x: Tensor, product: Tensor, first: int, weight: Tensor, group: int, gate_first: bool
+    ) -> Tensor:
+        rows, width = x.shape
+        out = torch.empty_like(x, dtype=self.dtype)
+        rowwise.gated_norm[rows, width // group](
+            x,
+            product,
+            weight,
+            out,
+            self.config.norm_eps,
+            STRIDE=product.stride(0),
+            FIRST=first,
+            WIDTH=width,
+            GROUP=group,
+            GATE_FIRST=gate_first,
+            BLOCK=triton.next_power_of_2(group),
+            num_warps=1 if group <= 256 else 8,
+        )
+        return out
 
     def activate_and_mul(self, gate_up: Tensor) -> Tensor:
         rows = len(gate_up)

@@ -117,3 +117,39 @@ def apply_rope_and_store(
     slot = tl.load(slots + row).to(tl.int64)
     target = kv + (slot * 2 * KV_HEADS + head - HEADS) * DIM + dim
     tl.store(target, result, inside & (head >= HEADS))
+
+
+@triton.jit
+def gate(x, product, columns, stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = own < WIDTH
+    gates = tl.load(product + row * stride + tl.load(columns + own, inside, 0), inside, 0.0)
+    at = x + row * WIDTH + own
+    tl.store(at, tl.load(at, inside, 0.0).to(tl.float32) * tl.sigmoid(gates.to(tl.float32)), inside)
+
+
+@triton.jit
+def gated_norm(
+    rows,
+    product,
+    weight,
+    out,
+    eps,
+    STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program for each row and group."""
+    row = tl.program_id(0).to(tl.int64)
+    inside = tl.arange(0, BLOCK) < GROUP
+    columns = tl.program_id(1) * GROUP + tl.arange(0, BLOCK)
+    x = tl.load(rows + row * WIDTH + columns, inside, 0.0)
+    gates = tl.load(product + row * STRIDE + FIRST + columns, inside, 0.0).to(tl.float32)
+    gated = x * gates * tl.sigmoid(gates)
+    measured = gated if GATE_FIRST else x
+    gated *= tl.rsqrt(tl.sum(measured * measured) / GROUP + eps) * tl.load(weight + columns, inside)
+    tl.store(out + row * WIDTH + columns, gated, inside)
