@@ -95,6 +95,7 @@ def _rotary(
     if kind == "proportional":  # The slowest pairs stand still.
         rope["partial_rotary_factor"] = share
     elif partial:
+        rope["partial_rotary_factor"] = share
         dims = int(head_dim * share)
     elif kind != "default" and share != 1:  # These families' default rope ignores it.
         raise ModelError("it has a partial_rotary_factor, but its family rotates whole heads.")
