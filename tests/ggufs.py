@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import chain
 
 import gguf
 import numpy as np
@@ -20,17 +21,20 @@ import gguf
 from conversion import TextModel, get_model_class
 
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-for folder in map(Path, sys.argv[3:]):
-    name = json.loads((folder / "config.json").read_text())["architectures"][0]
+for file_type, folder in zip(sys.argv[2::2], map(Path, sys.argv[3::2])):
+    config = (folder / "config.json").read_text()
+    name = json.loads(config)["architectures"][0]
     kind = get_model_class(name.replace("UnifiedForCausalLM", "UnifiedForConditionalGeneration"))
     kind.set_vocab = TextModel._set_vocab_gpt2
-    kind(folder, gguf.LlamaFileType[sys.argv[2]], folder.with_suffix(".gguf"), eager=True).write()
+    kind.no_mtp = "mtp_num_hidden_layers" not in config
+    kind(folder, gguf.LlamaFileType[file_type], folder.with_suffix(".gguf"), eager=True).write()
 """
 
 
 def convert(folders, kind="MOSTLY_Q8_0"):
-    """Each file lies beside its folder."""
-    command = [sys.executable, "-c", CONVERT, source(), kind, *folders]
+    """Each file lies beside its folder. `kind` may be a list, with one for each."""
+    kinds = [kind] * len(folders) if isinstance(kind, str) else kind
+    command = [sys.executable, "-c", CONVERT, source(), *chain(*zip(kinds, folders, strict=True))]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-1000:]
     return [folder.with_suffix(".gguf") for folder in folders]

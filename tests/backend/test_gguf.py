@@ -23,7 +23,7 @@ import ggufs
 import reference
 import tiny
 from devices import GPU, ON_GPU, TRITON, start
-from families import NATIVE, YARN
+from families import HYBRID, NATIVE, YARN
 from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.checkpoint.gguf.settings import ARCHITECTURES
 from tartlet_backend.loading.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ MODELS = {
     "mistral": {"sliding_window": None, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "qwen2": {"rope_parameters": YARN | {"rope_theta": 1e6}},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
-} | NATIVE
+} | {name: settings for name, settings in NATIVE.items() if name not in HYBRID}
 MODELS |= {
     "qwen3_moe": NATIVE["qwen3_moe"] | EXPERTS | {"mlp_only_layers": []},
     "qwen2_moe": NATIVE["qwen2_moe"] | NO_WINDOW,
@@ -61,11 +61,15 @@ for name in MODELS:  # The converter cuts off the padding of Gemma's embeddings.
         MODELS[name] = MODELS[name] | {"vocab_size": 310, "vocab_size_per_layer_input": 310}
 
 
-def exact_in_8_bits(weight):
-    """Q8_0 holds it as it is, along either axis."""
+# These and their families are in test_gguf_hybrids.py.
+HYBRID_ARCHITECTURES = {"granitehybrid", "lfm2", "qwen35", "qwen35moe", "qwen3next"}
+
+
+def exact_in_8_bits(weight, run=32):
+    """Q8_0 holds it as it is, along either axis, with its runs in any order."""
     steps = (weight * 256).round().clamp(-127, 127)
-    steps[..., ::32, :] = 127 * weight[..., ::32, :].sign()
-    steps[..., ::32] = 127 * weight[..., ::32].sign()
+    steps[..., ::run, :] = 127 * weight[..., ::run, :].sign()
+    steps[..., ::run] = 127 * weight[..., ::run].sign()
     return steps / 256
 
 
@@ -108,8 +112,9 @@ def refusal(file, **settings):
 
 
 def test_every_family_and_architecture_is_among_these(files):
-    assert {name.partition(",")[0] for name in MODELS} == FAMILIES.keys()
+    assert {name.partition(",")[0] for name in MODELS | HYBRID} == FAMILIES.keys()
     found = {gguf.GGUFReader(x).fields["general.architecture"].contents() for x in files.values()}
+    found |= HYBRID_ARCHITECTURES
     assert found == ARCHITECTURES.keys() - {"mistral3"}  # That is llama, by another name.
 
 
@@ -194,6 +199,7 @@ def test_a_model_in_parts_opens_by_any_of_them_and_is_the_same_model(files, tmp_
         ({"general.architecture": "mamba"}, {}, "'mamba'"),
         ({"general.type": "adapter"}, {}, "'adapter'"),
         ({"llama.attention.max_alibi_bias": 8.0}, {}, "max_alibi_bias"),
+        ({"prism.hadamard.version": 1}, {}, "prism.hadamard"),
         ({"llama.attention.causal": False}, {}, "attend to later"),
         ({"llama.rope.scaling.type": "new"}, {}, "rope.scaling.type"),
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),

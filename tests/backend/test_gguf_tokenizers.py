@@ -74,6 +74,15 @@ def test_a_rule_without_a_vocabulary_here_is_the_one_that_llama_cpp_quotes(name)
     assert json.dumps(pattern) in (ggufs.source() / "src/llama-vocab.cpp").read_text()
 
 
+@pytest.mark.parametrize(("size", "expected"), [(3, [0, 1]), (128_000, [2])])
+def test_only_the_later_vocabulary_of_lfm2_keeps_words_that_no_merge_makes(size, expected):
+    tokens = ["a", "b", "ab", *map(str, range(3, size))]
+    settings = {"model": "gpt2", "pre": "lfm2", "tokens": tokens, "merges": []}
+    settings = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    assert build_tokenizer(settings).encode("ab").ids == expected
+    assert adds_bos(settings)
+
+
 def text_of(name, change):
     settings = read_header(ggufs.source() / f"models/ggml-vocab-{name}.gguf").settings
     change(settings)

@@ -1,9 +1,10 @@
 """Safetensors checkpoints in FP8, AWQ, GPTQ and MXFP4, and --quantize."""
 
 import random
+import re
 import shutil
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 
 import gguf
 import pytest
@@ -15,7 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import ggufs
 import tiny
 from devices import ON_GPU
-from families import LONG_TAIL, NATIVE
+from families import HYBRID, LONG_TAIL, NATIVE
 from tartlet_backend.protocol import WIDE_WEIGHTS
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
@@ -93,14 +94,14 @@ FORMATS = {
 }
 
 
-def quantize(original, name):
+def quantize(original, name, modules=r".*_proj"):
     """Gives a quantized copy. The original gets the weights which that stands for."""
     config, encode = FORMATS[name]
     folder = shutil.copytree(original, original.with_name(f"{original.name} quantized"))
     tensors = load_file(original / "model.safetensors")
     stored = dict(tensors)
     torch.manual_seed(0)
-    for key in [key for key in tensors if key.endswith("_proj.weight")]:
+    for key in [key for key in tensors if re.fullmatch(rf"({modules})\.weight", key)]:
         parts, wide = encode(stored.pop(key))
         tensors[key] = wide.contiguous()
         stored |= {key.replace("weight", part): x for part, x in parts.items()}
@@ -119,7 +120,7 @@ def pairs(tmp_path_factory):
 
 def assert_gives(folder, original, kernels, **options):
     found = errors(folder, kernels, original, **options)
-    assert found.median() < 0.15 if kernels == "recorded" else found.max() < 2e-3
+    assert found.median() < 0.15 if kernels in ("numba", "recorded") else found.max() < 2e-3
 
 
 @pytest.mark.parametrize("kernels", ["torch", "recorded", *ON_GPU])
@@ -181,6 +182,32 @@ def test_experts(name, tmp_path):
         assert_gives(folder, original, "recorded")
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "modules"),
+    [
+        ("qwen3_5_moe_text", "fp8 by block", r".*_proj(_qkv|_z)?"),
+        ("qwen3_5_moe_text", "gptq", r".*\.experts\..*"),
+        ("qwen3_5_text", "awq", r".*layers\.[12]\..*_proj(_qkv|_z)?"),
+        ("qwen3_next", "fp8 by block", r".*_proj(_qkvz)?"),
+    ],
+)
+def test_a_hybrid_with_the_modules_that_qwen_leaves_out(family, name, modules, tmp_path):
+    widths = {"hidden_size": 128, "intermediate_size": 64}
+    if "num_experts" in HYBRID[family]:
+        widths |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    tower = family.removesuffix("_text") if family.endswith("_text") else None
+    original = tiny.make_model(tmp_path / "a", family, tower=tower, **HYBRID[family] | widths)
+    folder = quantize(original, name, rf"(?!.*visual){modules}")
+    tensors = load_file(folder / "model.safetensors")
+    assert any(key.startswith("model.language_model.") for key in tensors) == bool(tower)
+    drafting = {"mtp.fc.weight": torch.ones(128, 256).to(torch.float8_e4m3fn)}
+    save_file(tensors | drafting, folder / "model.safetensors")
+    checkpoint, _ = loaded(folder)
+    assert checkpoint.config.layouts and checkpoint.weights.unused() == []
+    assert_gives(folder, original, "torch")
+    assert_gives(folder, original, "numba")
+
+
 @pytest.mark.parametrize("kernels", ["torch", "recorded", *ON_GPU])
 def test_gpt_oss_in_mxfp4_gives_what_transformers_makes_of_it(kernels, tmp_path):
     original = tiny.make_model(tmp_path / "a", "gpt_oss", **NATIVE["gpt_oss"])
@@ -200,26 +227,31 @@ def test_gpt_oss_in_mxfp4_gives_what_transformers_makes_of_it(kernels, tmp_path)
     assert loaded(folder)[0].weights.unused() == []
 
 
-@pytest.mark.parametrize("flag", ["int8", "int4"])
-@pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
+@pytest.mark.parametrize(
+    ("family", "flag"),
+    [*product(["qwen3", "granitemoe"], ["int8", "int4"]), *zip(HYBRID, cycle(["int4", "int8"]))],
+)
 def test_quantize_rounds_as_the_gguf_package_does(family, flag, tmp_path):
-    folder = tiny.make_model(tmp_path / "a", family, **NATIVE.get(family, {}))
+    folder = tiny.make_model(tmp_path / "a", family.partition(",")[0], **NATIVE.get(family, {}))
     original = shutil.copytree(folder, tmp_path / "b")
     tensors = load_file(folder / "model.safetensors")
     for key, weight in tensors.items():
-        if weight.ndim > 1 and "router" not in key:
+        is_router = "router" in key or key.endswith("gate.weight")
+        if weight.ndim > 1 and not is_router and not weight.shape[-1] % 32:
             is_small = flag == "int4" and ".layers." in key
             kind = gguf.GGMLQuantizationType["Q4_0" if is_small else "Q8_0"]
             tensors[key] = torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     save_file(tensors, original / "model.safetensors", {"format": "pt"})
     assert_gives(folder, original, "torch", quantize=flag)
-    assert_gives(folder, original, "recorded", quantize=flag)
+    assert_gives(folder, original, "numba" if family in HYBRID else "recorded", quantize=flag)
 
 
 def test_quantize_says_what_it_skips_or_cannot_do(pairs, tmp_path, caplog):
     loaded(tiny.make_model(tmp_path / "a", intermediate_size=40), quantize="int8")
-    (line,) = [record.fields["message"] for record in caplog.records if record.msg == WIDE_WEIGHTS]
-    assert "of 40 inputs" in line
+    odd_heads = HYBRID["qwen3_5_text"] | {"linear_value_head_dim": 12}
+    loaded(tiny.make_model(tmp_path / "c", "qwen3_5_text", **odd_heads), quantize="int8")
+    lines = [record.fields["message"] for record in caplog.records if record.msg == WIDE_WEIGHTS]
+    assert len(lines) == 2 and "of 40 inputs" in lines[0] and "of 48 inputs" in lines[1]
     assert "it is quantized" in refusal(pairs["awq"][0], quantize="int8")
     long_tail = tiny.make_model(tmp_path / "b", "gpt2", **LONG_TAIL["gpt2"])
     assert "own families" in refusal(long_tail, quantize="int8")

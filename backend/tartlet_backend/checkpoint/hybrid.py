@@ -1,25 +1,27 @@
 """The settings of config.json that say which layers have a state."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tartlet_backend.checkpoint.config import SILU, ModelConfig, ModelError, Recurrence, StateConfig
 from tartlet_backend.checkpoint.settings import Raw
 
+# transformers takes the second of each as an older name of the first.
 ATTENDING = ("full_attention", "attention")
+RECURRENT = ("linear_attention", "mamba")
 
 
 def state_layers(
-    raw: Raw, usual: Callable[[int], Any], names: Collection[str] = ("linear_attention",)
+    raw: Raw, usual: Callable[[int], Any], names: Sequence[str] = RECURRENT
 ) -> tuple[int, ...]:
     """Those that `layer_types` gives one of these names, or else those for which `usual` holds."""
     layers = range(raw["num_hidden_layers"])
     if not (kinds := raw.get("layer_types")):
         return tuple(filter(usual, layers))
     if unknown := [kind for kind in kinds if kind not in (*names, *ATTENDING)]:
-        known = f"{ATTENDING[0]} and {' or '.join(names)}"
+        known = f"{ATTENDING[0]} and {names[0]}"
         raise ModelError(f"its layer_types have {unknown[0]!r}, and its family has {known}.")
     if len(kinds) < len(layers):
         raise ModelError(f"its layer_types name {len(kinds)} of its {len(layers)} layers.")

@@ -84,19 +84,24 @@ class GatedDeltaNet:
         rule = config.states.recurrence
         self._kernels = scope.kernels
         self._channels = rule.channels
+        # Qwen3-Next has two projections, and Qwen3.5 four. GGUF has the first of the two apart.
+        has_qkvz = "in_proj_qkvz.weight" in scope
+        has_ba = has_qkvz or "in_proj_ba.weight" in scope
         outputs = {"in_proj_qkv": rule.channels, "in_proj_z": rule.width}
-        order = torch.arange(rule.channels + rule.width)
-        if "in_proj_qkvz.weight" in scope:
-            outputs = {"in_proj_qkvz": len(order)}
-            order = _apart(rule, rule.key_width, rule.key_width, rule.width, rule.width)
-        self._order = None
-        if "in_proj_ba.weight" in scope or "in_proj_qkvz" in outputs:
+        if has_qkvz:
+            outputs = {"in_proj_qkvz": rule.channels + rule.width}
+        if has_ba:
             outputs["in_proj_ba"] = 2 * rule.heads
-            order = torch.cat([order, len(order) + _apart(rule, rule.heads, rule.heads)])
-            self._order = order.to(scope.kernels.device)
         else:
             outputs |= {"in_proj_b": rule.heads, "in_proj_a": rule.heads}
         self._in = Projection(scope, config, config.hidden, **outputs)
+        self._order = None
+        if has_ba:
+            order = torch.arange(rule.channels + rule.width)
+            if has_qkvz:
+                order = _apart(rule, rule.key_width, rule.key_width, rule.width, rule.width)
+            order = torch.cat([order, len(order) + _apart(rule, rule.heads, rule.heads)])
+            self._order = order.to(scope.kernels.device)
         self._scan = Scan(scope, config, number)
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:

@@ -88,7 +88,8 @@ def _with_layouts(config: ModelConfig, weights: Weights, options: BackendOptions
     if weights.layouts:
         raise ModelError(f"--quantize is {options.quantize}, but it is quantized. Leave it out.")
     widths = [config.hidden, config.experts.intermediate if config.experts else config.intermediate]
-    widths += [layer.heads * layer.head_dim for layer in config.attention_kinds]
+    shapes = (entry.shape for name, entry in weights.entries.items() if name.endswith(".weight"))
+    widths += [shape[1] for shape in shapes if len(shape) == 2]
     if odd := [width for width in widths if width % RUN]:
         message = f"--quantize takes runs of {RUN}, and so skips the matrices of {odd[0]:,} inputs."
         log.warning(WIDE_WEIGHTS, extra={"fields": {"model": options.model, "message": message}})

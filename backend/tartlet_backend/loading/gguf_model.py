@@ -34,8 +34,10 @@ def _read_config(header: Header) -> ModelConfig:
     raw = original_config(header)
     family = FAMILIES[raw["model_type"]]
     config = family.read_config(family.DEFAULTS | raw)
-    # As in llama.cpp, each bias in the file counts. Its converter has added Gemma's 1 to the norms.
+    # As in llama.cpp, each bias in the file counts. Its converter has added the norms' offset.
     biased = frozenset([*ATTENTION, *MLP, "qkv_proj", "gate_up_proj"])
+    if config.states:
+        biased |= {"in_proj", "out_proj", *config.biased}
     if config.context_length >= 1 << 31:
         raise ModelError("its rope's scaling gives an impossible context length. Fetch it again.")
     noted = (*config.caveats, *caveats(header))

@@ -34,9 +34,12 @@ def read_config(raw: Raw) -> ModelConfig:
         rotary=None if raw.get("position_embedding_type") == "rope" else lambda _: NO_ROTARY,
     )
     kinds = {"layer_types": raw.get("layers_block_type") or raw.get("layer_types")}
-    layers = state_layers(raw | kinds, lambda _: True, ["linear_attention", "mamba"])
+    layers = state_layers(raw | kinds, lambda _: True)
     if layers and list(raw.get("time_step_limit") or NO_LIMITS[0]) not in NO_LIMITS:
-        raise ModelError("it has a time_step_limit, and Tartlet's Mamba 2 has none.")
+        limit = raw["time_step_limit"]
+        raise ModelError(f"its time_step_limit is {limit}, and Tartlet's Mamba 2 has no limit.")
+    if not config.experts and not config.intermediate:
+        raise ModelError("it has no experts, and its shared_intermediate_size is 0.")
     heads = raw["mamba_n_heads"]
     value_dim = int(raw["mamba_expand"] * config.hidden) // heads
     rule = Recurrence(heads, raw["mamba_n_groups"], raw["mamba_d_state"], value_dim, delta=False)
@@ -45,13 +48,13 @@ def read_config(raw: Raw) -> ModelConfig:
 
 def block(scope: Scope, config: ModelConfig, number: int) -> Block:
     mamba = Mamba2(scope / "mamba", config, number) if number in config.state_layers else None
-    mlp: Sublayer = GatedMLP(scope / "shared_mlp", config, names=_mlp_names(scope / "shared_mlp"))
-    if config.experts:
-        mlp = Sum(granitemoe.experts(scope / "block_sparse_moe", config), mlp)
-    return granite.block(scope, config, number, mlp, mamba)
+    return granite.block(scope, config, number, _mlp(scope, config), mamba)
 
 
-def _mlp_names(scope: Scope) -> tuple[str, ...]:
-    if "gate_proj.weight" in scope:  # GGUF has the gate and the up apart.
-        return "gate_proj", "up_proj", "down_proj"
-    return "input_linear", "output_linear"
+def _mlp(scope: Scope, config: ModelConfig) -> Sublayer:
+    experts = granitemoe.experts(scope / "block_sparse_moe", config) if config.experts else None
+    if experts and not config.intermediate:
+        scope.weights.pass_over([scope.full_name("shared_mlp")])  # Its tensors are empty.
+        return experts
+    shared = GatedMLP(scope / "shared_mlp", config, names=("input_linear", "output_linear"))
+    return Sum(experts, shared) if experts else shared

@@ -6,6 +6,7 @@ from tartlet_backend.checkpoint.config import ModelError
 
 PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(\.gguf)$", re.IGNORECASE)
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
 _OF_MODEL = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -14,6 +15,7 @@ _OF_MODEL = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
+_BARE = ("ssm_a", "ssm_d")  # These have no .weight.
 # A name without .weight or .bias stands for both.
 _OF_LAYER = {
     "attn_norm": "input_layernorm",
@@ -72,6 +74,60 @@ _OF_ARCHITECTURE = {
 _OF_LAYER |= _experts("mlp.experts")
 
 
+def _recurrent(scope: str, **own: str) -> dict[str, str]:
+    """Only `own` and the output's projection may have a bias."""
+    names = {
+        "ssm_conv1d.weight": "conv1d.weight",
+        "ssm_norm.weight": "norm.weight",
+        "ssm_dt.bias": "dt_bias",
+        "ssm_a": "A",  # It is -exp(A_log).
+        "ssm_out": "out_proj",
+    }
+    return {name: f"{scope}.{usual}" for name, usual in (names | own).items()}
+
+
+def _unbiased(scope: str, **names: str) -> dict[str, str]:
+    return {f"{name}.weight": f"{scope}.{usual}.weight" for name, usual in names.items()}
+
+
+_DELTA = _recurrent("linear_attn")
+_DELTA |= _unbiased("linear_attn", attn_qkv="in_proj_qkv", attn_gate="in_proj_z")
+# A name with a + is of a tensor that holds two of the original's.
+_QWEN3_5 = _DELTA | _unbiased(
+    "linear_attn",
+    ssm_beta="in_proj_b",
+    ssm_alpha="in_proj_a",
+    attn_qkv_gate="in_proj_qkv+in_proj_z",
+    ssm_beta_alpha="in_proj_b+in_proj_a",
+)
+# These go by the family, since Granite 4 comes in three architectures.
+_OF_FAMILY = {
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_next": _DELTA | _unbiased("linear_attn", ssm_in="in_proj_qkvz", ssm_ba="in_proj_ba"),
+    "lfm2": {
+        "attn_norm": "operator_norm",
+        "attn_output": "self_attn.out_proj",
+        "attn_q_norm": "self_attn.q_layernorm",
+        "attn_k_norm": "self_attn.k_layernorm",
+        "shortconv.in_proj": "conv.in_proj",
+        "shortconv.conv.weight": "conv.conv.weight",
+        "shortconv.out_proj": "conv.out_proj",
+        "ffn_norm": "ffn_norm",
+        "ffn_gate": "feed_forward.w1",
+        "ffn_up": "feed_forward.w3",
+        "ffn_down": "feed_forward.w2",
+    },
+    "granitemoehybrid": _OF_ARCHITECTURE["granitemoe"]
+    | _recurrent("mamba", ssm_in="in_proj", ssm_conv1d="conv1d", ssm_d="D")
+    | {
+        f"ffn_{part}{suffix}": f"shared_mlp.{usual}"
+        for part, usual in (("gate", "gate"), ("up", "up"), ("down", "output_linear"))
+        for suffix in ("", "_shexp")
+    },
+}
+
+
 def parts_of(name: str) -> list[str]:
     """The names of all files of a model, from that of any one."""
     if not (found := PART.search(name)):
@@ -80,18 +136,24 @@ def parts_of(name: str) -> list[str]:
     return [f"{name[: found.start()]}-{n:05}-of-{found[2]}{found[3]}" for n in numbers]
 
 
-def usual_name(name: str, architecture: str) -> str:
-    known = _OF_MODEL
+def layer_of(name: str) -> int:
+    """-1 for a tensor of no layer."""
+    found = _IN_LAYER.fullmatch(name)
+    return int(found[1]) if found else -1
+
+
+def usual_name(name: str, architecture: str, family: str) -> str:
+    known = _OF_MODEL | ({"token_embd_norm": "model.embedding_norm"} if family == "lfm2" else {})
     prefix = ""
     rest = name
-    if found := re.fullmatch(r"blk\.([0-9]{1,9})\.(.*)", name):
-        known = _OF_LAYER | _OF_ARCHITECTURE.get(architecture, {})
+    if found := _IN_LAYER.fullmatch(name):
+        known = _OF_LAYER | _OF_ARCHITECTURE.get(architecture, {}) | _OF_FAMILY.get(family, {})
         prefix = f"model.layers.{found[1]}."
         rest = found[2]
     module, _, kind = rest.rpartition(".")
-    if module in known and kind in ("weight", "bias"):
+    if module in known and module not in _BARE and kind in ("weight", "bias"):
         return f"{prefix}{known[module]}.{kind}"
-    if module and rest in known:
+    if rest in known and (module or rest in _BARE):
         return prefix + known[rest]
     raise ModelError(
         f"it has a tensor {name!r:.99}, for which Tartlet's {architecture} has no place. "

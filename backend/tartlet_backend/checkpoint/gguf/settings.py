@@ -5,106 +5,15 @@ Widths come from the tensors. What the format doesn't store is as llama.cpp assu
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.checkpoint.gguf import hybrids
 from tartlet_backend.checkpoint.gguf.header import Header
+from tartlet_backend.checkpoint.gguf.metadata import Metadata
 from tartlet_backend.checkpoint.rotary import DIVISORS, TRAINED
 from tartlet_backend.checkpoint.settings import Raw, not_causal
 
-_NEEDED: Any = object()
-# The tensors say the same, or they change no logit of a text.
-_REDUNDANT = {
-    "vocab_size",
-    "embedding_length",
-    "feed_forward_length",
-    "expert_count",
-    "expert_feed_forward_length",
-    "attention.value_length",
-    "attention.value_length_swa",
-    "attention.layer_norm_epsilon",
-    "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",
-    "rope.scaling.yarn_attn_factor",  # See `caveats`.
-    "use_parallel_residual",  # Old files of Qwen say so, wrongly.
-    "pooling_type",
-    "deepstack_mapping",
-}
-
-
-class _Settings:
-    """Those of the architecture. It notes which were asked for, so that no other is ignored."""
-
-    def __init__(self, header: Header, architecture: str) -> None:
-        self._prefix = prefix = f"{architecture}."
-        given = header.settings.items()
-        self._values = {key[len(prefix) :]: value for key, value in given if key.startswith(prefix)}
-        self.tensors = header.tensors
-        said = (key for key, value in self._values.items() if value != 0)
-        self.unread = {key for key in said if not key.startswith(("vision.", "mm."))} - _REDUNDANT
-        self.layers = range(self.count("block_count"))
-        found = sum(name.endswith(".attn_output.weight") for name in self.tensors)
-        if found != len(self.layers):
-            raise ModelError(
-                f"it claims {len(self.layers):,} layers, and has the tensors of {found:,}. "
-                "Fetch it again."
-            )
-        self.heads = self.count("attention.head_count")
-        self.head_dim = self.shape("blk.0.attn_output")[1] // self.heads
-
-    def get(self, key: str, default: Any = _NEEDED) -> Any:
-        self.unread.discard(key)
-        if key not in self._values and default is _NEEDED:
-            raise ModelError(f"it lacks the setting {self._prefix}{key}. Convert it again.")
-        return self._values.get(key, default)
-
-    def count(self, key: str, default: Any = _NEEDED, least: int = 1) -> Any:
-        value = self.get(key, default)
-        if value is not default and not (type(value) is int and least <= value < 1 << 31):
-            raise self.unusable(key)
-        return value
-
-    def real(self, key: str, default: Any = _NEEDED) -> Any:
-        """Above zero. Where there is a default, zero stands for it."""
-        value = self.get(key, default)
-        if value is default or (value == 0 and default is not _NEEDED):
-            return default
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.unusable(key)
-        return float(value)
-
-    def require(self, key: str, *known: object) -> None:
-        if self.get(key, known[0]) not in known:
-            raise self.unusable(key)
-
-    def unusable(self, key: str) -> ModelError:
-        return ModelError(
-            f"its setting {self._prefix + key!r:.99} is {self._values[key]!r:.60}, which Tartlet "
-            "can't follow. Fetch it again, or use the original checkpoint with --quantize."
-        )
-
-    def has(self, module: str) -> bool:
-        return f"{module}.weight" in self.tensors
-
-    def shape(self, module: str) -> tuple[int, ...]:
-        if not self.has(module):
-            raise ModelError(f"it has no tensor {module}.weight. Fetch it again.")
-        return self.tensors[f"{module}.weight"].shape
-
-    def first_shape(self, module: str) -> tuple[int, ...] | None:
-        """In the first layer that has it."""
-        names = (f"blk.{layer}.{module}" for layer in self.layers)
-        return next(map(self.shape, filter(self.has, names)), None)
-
-    def factors(self, module: str, count: int) -> list[float]:
-        entry = self.tensors[f"{module}.weight"]
-        if (entry.dtype, entry.shape) == ("F32", (count,)):
-            values = np.fromfile(entry.file, np.float32, count, offset=entry.start)
-            if (values > 0).all():
-                return list(map(float, values))
-        raise ModelError(f"its {entry.name} is not {count} positive floats. Fetch it again.")
+_ROTATE_A_PART = ("phi3", "qwen35", "qwen35moe", "qwen3next")
 
 
 def original_config(header: Header) -> Raw:
@@ -116,7 +25,12 @@ def original_config(header: Header) -> Raw:
             f"its architecture is {architecture!r:.60}, and from GGUF Tartlet reads "
             f"{', '.join(ARCHITECTURES)}. Use the original checkpoint."
         )
-    file = _Settings(header, architecture)
+    if any(key.startswith("prism.hadamard.") for key in header.settings):
+        raise ModelError(
+            "its weights are rotated (prism.hadamard), and Tartlet doesn't rotate their inputs. "
+            "Choose another quantization, such as Q4_K_M."
+        )
+    file = Metadata(header, architecture)
     raw = _common(file)
     raw |= ARCHITECTURES[architecture](file, raw)
     if file.unread:
@@ -134,7 +48,7 @@ def caveats(header: Header) -> tuple[str, ...]:
     return (f"its yarn_attn_factor, {given:.4g}, is ignored, as in llama.cpp.",)
 
 
-def _common(file: _Settings) -> Raw:
+def _common(file: Metadata) -> Raw:
     if not file.get("attention.causal", True):
         raise not_causal("attention.causal is false")
     vocab_rows, hidden = file.shape("token_embd")
@@ -154,12 +68,15 @@ def _common(file: _Settings) -> Raw:
         "sliding_window": None,
     }
     if not file.get("attention.key_length_swa", None):
-        file.count("attention.head_count_kv", None)
+        raw["num_key_value_heads"] = file.kv_heads()
         file.require("attention.key_length", file.head_dim)
-        if not file.has("blk.0.attn_qkv"):
+        dims = file.count("rope.dimension_count", file.head_dim)
+        if file.architecture in _ROTATE_A_PART:  # With a half more, since the families round down.
+            raw["rope_parameters"]["partial_rotary_factor"] = (dims + 0.5) / file.head_dim
+        else:
             file.require("rope.dimension_count", file.head_dim)
         if file.has("rope_freqs"):
-            raw["rope_parameters"][DIVISORS] = file.factors("rope_freqs", file.head_dim // 2)
+            raw["rope_parameters"][DIVISORS] = file.factors("rope_freqs", dims // 2)
     if experts:
         chosen = file.count("expert_used_count")
         raw |= {"num_local_experts": experts[0], "num_experts_per_tok": chosen}
@@ -167,7 +84,7 @@ def _common(file: _Settings) -> Raw:
     return raw
 
 
-def _rope(file: _Settings) -> Raw:
+def _rope(file: Metadata) -> Raw:
     rope: Raw = {"rope_type": "default", "rope_theta": file.real("rope.freq_base", 10000.0)}
     if rope["rope_theta"] <= 1:
         raise file.unusable("rope.freq_base")
@@ -187,7 +104,7 @@ def _rope(file: _Settings) -> Raw:
     return rope
 
 
-def _windows(file: _Settings, period: int) -> Raw:
+def _windows(file: Metadata, period: int) -> Raw:
     """In each period all layers but the last have the window, unless the file says otherwise."""
     window = file.count("attention.sliding_window", 0, least=0)
     pattern = file.get("attention.sliding_window_pattern", period)
@@ -197,23 +114,23 @@ def _windows(file: _Settings, period: int) -> Raw:
     return {"sliding_window": window or None, "layer_types": kinds}
 
 
-def _two_ropes(file: _Settings, raw: Raw, theta: float) -> Raw:
+def _two_ropes(file: Metadata, raw: Raw, theta: float) -> Raw:
     """`theta` is for layers with a window, whose rope is never scaled."""
     windowed = {"rope_type": "default", "rope_theta": file.real("rope.freq_base_swa", theta)}
     ropes = {"full_attention": raw["rope_parameters"], "sliding_attention": windowed}
     return {"rope_parameters": ropes}
 
 
-def _llama(file: _Settings, raw: Raw) -> Raw:
+def _llama(file: Metadata, raw: Raw) -> Raw:
     """Mistral's window is not stored."""
     return {"model_type": "mixtral" if "num_experts" in raw else "llama"}
 
 
-def _smollm3(file: _Settings, raw: Raw) -> Raw:
+def _smollm3(file: Metadata, raw: Raw) -> Raw:
     return {"model_type": "smollm3", "no_rope_layers": file.get("attention.rope_pattern", None)}
 
 
-def _qwen_moe(file: _Settings, raw: Raw, family: str) -> Raw:
+def _qwen_moe(file: Metadata, raw: Raw, family: str) -> Raw:
     file.get("expert_shared_feed_forward_length", None)
     return {
         "model_type": family,
@@ -222,18 +139,22 @@ def _qwen_moe(file: _Settings, raw: Raw, family: str) -> Raw:
     }
 
 
-def _granite(file: _Settings, raw: Raw) -> Raw:
-    file.require("rope.scaling.finetuned", True)  # For Granite, false means that it has no rope.
-    return {
-        "model_type": "granitemoe" if "num_experts" in raw else "granite",
+def _granite(file: Metadata, raw: Raw) -> Raw:
+    factors = {
         "attention_multiplier": file.real("attention.scale", file.head_dim**-0.5),
         "embedding_multiplier": file.real("embedding_scale", 1.0),
         "residual_multiplier": file.real("residual_scale", 1.0),
         "logits_scaling": file.real("logit_scale"),
     }
+    # Granite 4 without a Mamba layer is converted to Granite 3's architectures.
+    has_shared_mlp = file.get("expert_shared_feed_forward_length", None)
+    if has_shared_mlp or file.architecture == "granitehybrid":
+        return factors | hybrids.granite(file, raw)
+    file.require("rope.scaling.finetuned", True)  # For Granite, false means that it has no rope.
+    return factors | {"model_type": "granitemoe" if "num_experts" in raw else "granite"}
 
 
-def _gemma(file: _Settings, raw: Raw, layers_of_27b: int) -> Raw:
+def _gemma(file: Metadata, raw: Raw, layers_of_27b: int) -> Raw:
     is_27b = len(file.layers) == layers_of_27b  # Only that size scales its queries otherwise.
     return {
         "query_pre_attn_scalar": raw["hidden_size"] // file.heads if is_27b else file.head_dim,
@@ -241,7 +162,7 @@ def _gemma(file: _Settings, raw: Raw, layers_of_27b: int) -> Raw:
     }
 
 
-def _gemma2(file: _Settings, raw: Raw) -> Raw:
+def _gemma2(file: Metadata, raw: Raw) -> Raw:
     own = {
         "model_type": "gemma2",
         "attn_logit_softcapping": file.real("attn_logit_softcapping", 50),
@@ -249,12 +170,12 @@ def _gemma2(file: _Settings, raw: Raw) -> Raw:
     return own | _gemma(file, raw, 46) | _windows(file, 2)
 
 
-def _gemma3(file: _Settings, raw: Raw) -> Raw:
+def _gemma3(file: Metadata, raw: Raw) -> Raw:
     own = {"model_type": "gemma3_text"} | _gemma(file, raw, 62)
     return own | _windows(file, 6) | _two_ropes(file, raw, 1e4)
 
 
-def _gemma4(file: _Settings, raw: Raw) -> Raw:
+def _gemma4(file: Metadata, raw: Raw) -> Raw:
     windows = _windows(file, 6)
     dims = [file.shape(f"blk.{n}.attn_output")[1] // file.heads for n in file.layers]
     full = windows["layer_types"].index("full_attention")
@@ -287,24 +208,23 @@ def _gemma4(file: _Settings, raw: Raw) -> Raw:
     return own | windows | _two_ropes(file, raw, 1e4)
 
 
-def _gpt_oss(file: _Settings, raw: Raw) -> Raw:
+def _gpt_oss(file: Metadata, raw: Raw) -> Raw:
     # Older files don't say that its YaRN is not truncated.
     truncate = {"truncate": bool(file.get("rope.scaling.yarn_truncate", False))}
     own = {"model_type": "gpt_oss", "rope_parameters": raw["rope_parameters"] | truncate}
     return own | _windows(file, 2)
 
 
-def _olmo(file: _Settings, raw: Raw) -> Raw:
+def _olmo(file: Metadata, raw: Raw) -> Raw:
     if not (windows := _windows(file, 4))["sliding_window"]:
         return {"model_type": "olmo2"}
     ropes = _two_ropes(file, raw, raw["rope_parameters"]["rope_theta"])
     return {"model_type": "olmo3"} | windows | ropes
 
 
-def _phi3(file: _Settings, raw: Raw) -> Raw:
+def _phi3(file: Metadata, raw: Raw) -> Raw:
     dims = file.count("rope.dimension_count", file.head_dim)
-    # With a half more, since the family rounds down.
-    rope = raw["rope_parameters"] | {"partial_rotary_factor": (dims + 0.5) / file.head_dim}
+    rope = raw["rope_parameters"]
     if file.has("rope_factors_long"):
         rope["rope_type"] = "longrope"
         rope["attention_factor"] = file.real("rope.scaling.attn_factor", None)
@@ -318,13 +238,15 @@ def _phi3(file: _Settings, raw: Raw) -> Raw:
     }
 
 
-ARCHITECTURES: dict[str, Callable[[_Settings, Raw], Raw]] = {
+ARCHITECTURES: dict[str, Callable[[Metadata, Raw], Raw]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
+    "granitehybrid": _granite,
     "granitemoe": _granite,
+    "lfm2": hybrids.lfm2,
     "llama": _llama,
     "mistral3": _llama,
     "olmo2": _olmo,
@@ -332,6 +254,9 @@ ARCHITECTURES: dict[str, Callable[[_Settings, Raw], Raw]] = {
     "qwen2": lambda file, raw: {"model_type": "qwen2"},
     "qwen2moe": lambda file, raw: _qwen_moe(file, raw, "qwen2_moe"),
     "qwen3": lambda file, raw: {"model_type": "qwen3"},
+    "qwen35": hybrids.qwen3_5,
+    "qwen35moe": lambda file, raw: hybrids.qwen_with_experts(file, raw, "qwen3_5_moe_text"),
     "qwen3moe": lambda file, raw: _qwen_moe(file, raw, "qwen3_moe"),
+    "qwen3next": lambda file, raw: hybrids.qwen_with_experts(file, raw, "qwen3_next"),
     "smollm3": _smollm3,
 }

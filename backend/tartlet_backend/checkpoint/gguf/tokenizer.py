@@ -58,6 +58,7 @@ _NAMED = {
     ),
     ("smaug-bpe",): PreTokenizer((_like_gpt4(_DIGITS),), whole_words=True),
     ("dbrx",): PreTokenizer((_like_gpt4(_DIGITS),)),
+    ("lfm2",): PreTokenizer((_like_gpt4(_DIGITS),), adds_bos=True),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_like_gpt4(_DIGIT),), composes=True),
     ("qwen35",): PreTokenizer((_like_gpt4(_DIGIT, r"\p{L}\p{M}"),), composes=True),
     ("tekken", "pixtral"): PreTokenizer((_like_gpt4o(_DIGIT),), whole_words=True, adds_bos=True),
@@ -123,7 +124,9 @@ def _byte_level(settings: Settings, numbers: dict[str, int]) -> Tokenizer:
         what = f"Tartlet doesn't know its pre-tokenizer, {name!r:.60}"
         raise ModelError(f"{what if name else 'it names no pre-tokenizer'}. {CURE}")
     cutting = PRE_TOKENIZERS[name]
-    tokenizer = Tokenizer(models.BPE(numbers, _merges(settings), ignore_merges=cutting.whole_words))
+    # llama.cpp keeps whole words for both of LFM2's vocabularies. The first one's original doesn't.
+    whole_words = cutting.whole_words or (name == "lfm2" and len(numbers) > 65_536)
+    tokenizer = Tokenizer(models.BPE(numbers, _merges(settings), ignore_merges=whole_words))
     if settings.get("tokenizer.ggml.normalizer.nfc", cutting.composes):
         tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in cutting.patterns]
