@@ -26,6 +26,7 @@ soak: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/cpu.py $(FLAGS)
 	$(BIN)/python benchmarks/quantized.py $(FLAGS)
+	$(BIN)/python benchmarks/hybrid.py
 
 bench-gpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py $(FLAGS)

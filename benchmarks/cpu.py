@@ -97,7 +97,7 @@ class Table:
         def theirs(setup: llamacpp.Setup) -> float:
             with closing(llamacpp.Streams(self.model, setup, 1, PREFILL, THREADS)) as peer:
                 peer.extend(prompts(1, 32))  # Touches its buffers.
-                peer.truncate(0)
+                peer.clear()
                 return rate("llama.cpp", lambda prompt: peer.extend([prompt])[0])
 
         def rate(who: str, first_token: Callable[[list[int]], int]) -> float:
@@ -196,9 +196,11 @@ class Table:
 
     def _race(self, ours: dict[str, Steady], peer, batch: list[list[int]], steps: int) -> dict:
         outputs = []
+        starts = [peer.save(number) for number in range(len(batch))]
 
         def theirs() -> float:
-            peer.truncate(len(batch[0]) - 1)
+            for number, saved in enumerate(starts):
+                peer.restore(number, saved)
             time, outputs[:] = peer.decode([prompt[-1] for prompt in batch], steps)
             return len(batch) * steps / time
 

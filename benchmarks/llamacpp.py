@@ -31,6 +31,11 @@ class Setup(NamedTuple):
         return f"{self.weights}, flash attention {flash}, micro-batch {self.micro_batch}"
 
 
+class Saved(NamedTuple):
+    state: ctypes.Array
+    length: int
+
+
 SETUPS = [Setup(weights, flash) for weights in ("f16", "bf16") for flash in (False, True)]
 
 
@@ -75,7 +80,9 @@ def gguf_file(name: str, weights: str) -> Path:
     if weights in ("f16", "bf16"):
         files = ["*.json", "*.safetensors"]
         folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files)
-        options = "--outtype", weights, "--outfile", partial
+        options = ["--outtype", weights, "--outfile", partial]
+        if "qwen3_5" in Path(folder, "config.json").read_text():
+            options.append("--no-mtp")  # Random weights have no layers that draft tokens.
         env = os.environ | {"PYTHONPATH": str(PACKAGES)}
         run(sys.executable, source() / "convert_hf_to_gguf.py", folder, *options, env=env)
     else:
@@ -157,21 +164,27 @@ class Streams:
             tokens.append(self.extend([[token] for token in tokens[-1]]))
         return time.perf_counter() - started, [list(x) for x in zip(*tokens[1:], strict=True)]
 
-    def truncate(self, length: int) -> None:
-        memory = self._api.llama_get_memory(self._context)
-        for number in range(len(self._lengths)):
-            self._api.llama_memory_seq_rm(memory, number, length, -1)
-        self._lengths = [min(length, old) for old in self._lengths]
+    def save(self, number: int) -> Saved:
+        """To go back to. llama.cpp can't truncate a sequence that has recurrent layers."""
+        api = self._api
+        state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self._context, number))()
+        api.llama_state_seq_get_data(self._context, state, len(state), number)
+        return Saved(state, self._lengths[number])
+
+    def restore(self, number: int, saved: Saved) -> None:
+        state, self._lengths[number] = saved
+        if not self._api.llama_state_seq_set_data(self._context, state, len(state), number):
+            raise SystemExit("llama.cpp could not restore a sequence")
+
+    def clear(self) -> None:
+        self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
+        self._lengths = [0] * len(self._lengths)
 
     def copy_first(self) -> None:
         """Gives each sequence a copy of the first one's KV, in memory of its own."""
-        api, context = self._api, self._context
-        state = (ctypes.c_uint8 * api.llama_state_seq_get_size(context, 0))()
-        api.llama_state_seq_get_data(context, state, len(state), 0)
+        first = self.save(0)
         for number in range(1, len(self._lengths)):
-            if not api.llama_state_seq_set_data(context, state, len(state), number):
-                raise SystemExit("llama.cpp could not copy a sequence")
-            self._lengths[number] = self._lengths[0]
+            self.restore(number, first)
 
     def close(self) -> None:
         self._api.llama_batch_free(self._batch)

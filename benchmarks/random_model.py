@@ -30,6 +30,21 @@ LLAMA3_8B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+QWEN3_5_08B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
 
 
 def make(shape: dict, folder: Path, device: str) -> None:
@@ -38,6 +53,7 @@ def make(shape: dict, folder: Path, device: str) -> None:
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     tensors = {name: x.data for name, x in model.named_parameters()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

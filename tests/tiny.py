@@ -140,7 +140,7 @@ def make_model(
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
         if name.endswith("A_log"):  # Some heads forget at once, and some hardly.
-            parameter.data.copy_(torch.linspace(-5, 2, len(parameter)))
+            parameter.data.copy_(torch.linspace(-5, 1, len(parameter)))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.normal_(1.0, 0.2)

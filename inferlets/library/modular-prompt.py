@@ -21,6 +21,8 @@ async def main(
     chosen = sorted(set(range(len(modules)) if use is None else use))
     if not chosen or chosen[0] < 0 or chosen[-1] >= len(modules):
         raise InvalidArgument(f"use at least one module, by a number below {len(modules)}.")
+    if "join" not in (model := Context().model).capabilities:
+        raise InvalidArgument(f"{model.name} has recurrent layers, which can't join modules.")
     encoded = [Context().encode(text) for text in modules]
 
     async def pages_of(number: int) -> list[Page]:

@@ -20,6 +20,9 @@ async def main(
     if budget < 4:
         raise InvalidArgument(f"budget is {budget}, but must be 4 or more.")
     context, voters = Context(), min(VOTERS, budget // 4)
+    if "compact" not in context.model.capabilities:
+        name = context.model.name
+        raise InvalidArgument(f"{name} has recurrent layers, which can't drop tokens.")
     tokens = context.encode(prompt)
     kept, older = list(range(len(tokens))), len(tokens) - voters
     context.append(tokens)

@@ -76,7 +76,7 @@ def assert_recurs(kernels, runs, rule, mixed, product, by_head):
         else:
             value, key, query = mixed[row].double().split(widths[::-1])
         query, key = (
-            x.repeat(rule.group_size, 1) if rule.tiled else x.repeat_interleave(rule.group_size, 0)
+            x.repeat_interleave(rule.group_size, 0)
             for x in (query.view(rule.key_heads, -1), key.view(rule.key_heads, -1))
         )
         value = update = value.view(rule.heads, -1)
@@ -101,7 +101,7 @@ def assert_recurs(kernels, runs, rule, mixed, product, by_head):
 @pytest.mark.parametrize(
     "rule",
     [
-        Recurrence(heads=4, key_heads=2, key_dim=40, value_dim=12, delta=True, tiled=True),
+        Recurrence(heads=4, key_heads=2, key_dim=40, value_dim=12, delta=True),
         Recurrence(heads=2, key_heads=1, key_dim=136, value_dim=20, delta=False),
     ],
     ids=["delta", "mamba"],

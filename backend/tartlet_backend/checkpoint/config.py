@@ -80,7 +80,6 @@ class Recurrence(NamedTuple):
     key_dim: int
     value_dim: int
     delta: bool
-    tiled: bool = False  # A head's key head is its number modulo their count, as GGUF has some.
 
     @property
     def group_size(self) -> int:

@@ -81,7 +81,7 @@ def recur(
 ) -> Tensor:
     rates, biases, skips = by_head
     heads = torch.arange(rule.heads, device=mixed.device)
-    key_heads = heads % rule.key_heads if rule.tiled else heads // rule.group_size
+    key_heads = heads // rule.group_size
     first_query, first_key, first_value = rule.columns
     queries, keys = (
         mixed[:, first : first + rule.key_width].unflatten(1, (rule.key_heads, -1))[:, key_heads]

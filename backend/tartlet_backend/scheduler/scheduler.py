@@ -182,6 +182,8 @@ class Scheduler:
         self._settled = step.number
         if readings.faults:
             self._contain(step, readings.faults)
+        if self.pool.states:  # Before a save that follows this step looks for its state.
+            self.pool.states.settled = step.number
         if self._newest is step:
             self._newest = None
         if tokens := step.token_count:

@@ -120,7 +120,6 @@ class StateRuns:
 
     def commit(self) -> None:
         """Once the sampled tokens are appended. A readout at a last token runs that again."""
-        self._states.settled = self._step
         for sequence, end in self._ends:
             assert sequence.trail
             sequence.trail.advance(min(end, len(sequence) - 1))

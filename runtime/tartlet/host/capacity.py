@@ -30,7 +30,7 @@ def check_fits(link: Link, layout: Layout, more: int) -> None:
             raise TartletError(
                 "context-full",
                 f"the context would have {visible:,} tokens, but {info.name} takes "
-                f"{info.context_length:,}. Shorten it, or hide old tokens.",
+                f"{info.context_length:,}. Shorten it{'' if info.state_layers else ', or hide old tokens'}.",
             )
         if len(layout) + more > MAX_LENGTH:
             message = f"a context may have {MAX_LENGTH:,} tokens with the hidden ones. Compact it."

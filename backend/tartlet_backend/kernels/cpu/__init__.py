@@ -207,7 +207,7 @@ class NumbaKernels(Kernels):
         out = torch.empty(len(runs), rule.width)
         gates = product.stride(0), product.shape[1] - rule.gates
         arrays = mixed, out, by_head, matrices, matrices.stride(0), runs
-        self.issue(program.RECUR, product, *gates, *arrays, *rule[:4], rule.delta + 2 * rule.tiled)
+        self.issue(program.RECUR, product, *gates, *arrays, *rule)
         return out
 
     @operation

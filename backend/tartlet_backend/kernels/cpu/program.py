@@ -68,7 +68,7 @@ def _run_hybrid(thread, threads, code, given, rows, eps, floats, integers, like_
         )
     elif code == RECUR:
         mixed, out, by_head, matrices, stride, runs = given[3:9]
-        heads, key_heads, key_dim, value_dim, flags = given[9:14]
+        heads, key_heads, key_dim, value_dim, delta = given[9:14]
         recurrent.recur(
             thread,
             threads,
@@ -78,7 +78,7 @@ def _run_hybrid(thread, threads, code, given, rows, eps, floats, integers, like_
             _view(matrices, _ENDLESS, stride, floats),
             _view(runs, rows, RUN_FIELDS, integers),
             _view(out, rows, heads * value_dim, floats),
-            (heads, key_heads, key_dim, value_dim, flags & 1, flags >> 1),
+            (heads, key_heads, key_dim, value_dim, delta),
         )
     else:
         x, out, weight, width, group, gate_first = given[3:9]

@@ -119,11 +119,11 @@ def _update(matrix, dims, decay, keys, updates, count, target, is_slot):
 @inner
 def _piece(matrix, mixed, gates, out, head, rule, by_head, space):
     """Gives its rows' outputs and its whole decay, and leaves `_update`'s arrays in `space`."""
-    heads, key_heads, key_dim, value_dim, delta, tiled = rule
+    heads, key_heads, key_dim, value_dim, delta = rule
     vectors, reads, updates, fades = space  # The first two have the queries' and then the keys'.
     count = len(mixed)
     dims = key_dim, value_dim
-    key_head = head % key_heads if tiled else head // (heads // key_heads)
+    key_head = head // (heads // key_heads)
     key_width = key_heads * key_dim
     first_key = (key_width if delta else heads * value_dim) + key_head * key_dim
     first_query = first_key - key_width if delta else first_key + key_width
@@ -174,7 +174,7 @@ def _piece(matrix, mixed, gates, out, head, rule, by_head, space):
 @inner
 def recur(thread, threads, mixed, gates, by_head, matrices, runs, out, rule):
     """Each thread takes some heads of each run."""
-    heads, _, key_dim, value_dim, _, _ = rule
+    heads, _, key_dim, value_dim, _ = rule
     dims = key_dim, value_dim
     size = key_dim * value_dim
     vectors = np.zeros((2 * TALL, key_dim), f32)

@@ -104,7 +104,6 @@ def recur(
         "KEY_DIM": rule.key_dim,
         "VALUE_DIM": rule.value_dim,
         "DELTA": rule.delta,
-        "TILED": rule.tiled,
     }
     block_k = triton.next_power_of_2(rule.key_dim)
     if len(runs.singles):
@@ -212,7 +211,6 @@ def _step(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     DELTA: tl.constexpr,
-    TILED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ):
@@ -227,9 +225,7 @@ def _step(
     target = tl.load(targets + row)
     state = tl.load(matrix + tl.load(sources + row) * slot_stride, inside, 0.0)
 
-    queries, keys, values = _locate(
-        mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA, TILED
-    )
+    queries, keys, values = _locate(mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA)
     query = tl.load(queries + dim, dim < KEY_DIM, 0.0)
     key = tl.load(keys + dim, dim < KEY_DIM, 0.0)
     value = tl.load(values + column, column < VALUE_DIM, 0.0)
@@ -264,7 +260,6 @@ def _relate_rows(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     DELTA: tl.constexpr,
-    TILED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -280,7 +275,7 @@ def _relate_rows(
     lane = tl.arange(0, ROWS)
     real = lane < height
     row = first + tl.minimum(lane, height - 1)
-    queries, keys, _ = _locate(mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA, TILED)
+    queries, keys, _ = _locate(mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA)
     scores = tl.zeros([ROWS, ROWS], tl.float32)
     overlaps = tl.zeros([ROWS, ROWS], tl.float32)
     query_squares = tl.zeros([ROWS, BLOCK_K], tl.float32)
@@ -340,7 +335,6 @@ def _scan_pieces(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     DELTA: tl.constexpr,
-    TILED: tl.constexpr,
     WARPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -370,7 +364,7 @@ def _scan_pieces(
         real = row <= last
         target = tl.load(targets + last)
         queries, keys, values = _locate(
-            mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA, TILED
+            mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA
         )
         own = factors + (row * HEADS + head) * FACTORS
         square = (row * HEADS + head) * ROWS + lane[None, :]
@@ -401,11 +395,11 @@ def _scan_pieces(
 
 
 @triton.jit
-def _locate(mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA, TILED):
+def _locate(mixed, row, head, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA):
     """Where a head's query, key and value begin, as in `Recurrence.columns`."""
     key_width = KEY_HEADS * KEY_DIM
     width = HEADS * VALUE_DIM
-    key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
+    key_head = head // (HEADS // KEY_HEADS)
     own = mixed + row * (2 * key_width + width)
     queries = own + (0 if DELTA else width + key_width) + key_head * KEY_DIM
     keys = own + (key_width if DELTA else width) + key_head * KEY_DIM
