@@ -27,10 +27,11 @@ def check_fits(link: Link, layout: Layout, more: int) -> None:
     info = link.info
     if len(layout) + more > info.context_length:
         if (visible := layout.visible_count() + more) > info.context_length:
+            advice = "Shorten it." if info.state_layers else "Shorten it, or hide old tokens."
             raise TartletError(
                 "context-full",
                 f"the context would have {visible:,} tokens, but {info.name} takes "
-                f"{info.context_length:,}. Shorten it{'' if info.state_layers else ', or hide old tokens'}.",
+                f"{info.context_length:,}. {advice}",
             )
         if len(layout) + more > MAX_LENGTH:
             message = f"a context may have {MAX_LENGTH:,} tokens with the hidden ones. Compact it."
