@@ -12,6 +12,7 @@ from tartlet.cluster.membership import Membership
 from tartlet.cluster.replica import KEYED_HEADER
 from tartlet.config import Settings
 from tartlet.daemon.api.app import health_answer
+from tartlet.daemon.api.authentication import Who
 from tartlet.daemon.api.http import answer
 from tartlet.daemon.api.metrics import exposition
 
@@ -55,10 +56,12 @@ def add_overview_routes(app: FastAPI, members: Membership, settings: Settings) -
         return answer({"runs": sorted(runs, key=lambda run: run["started_at"])})
 
     @app.get("/v1/status")
-    async def status(request: Request, check: bool = False) -> Response:
+    async def status(who: Who, request: Request, check: bool = False) -> Response:
         answers = await ask_all(request)
         parts = {name: _joined(answers, name) for name in ("models", "workers")}
-        return answer({"version": version("tartlet")} | parts)
+        draining = bool(answers) and all(json.loads(x)["draining"] for x in answers.values())
+        about = {"version": version("tartlet"), "tenant": who.tenant, "draining": draining}
+        return answer(about | parts)
 
     @app.get("/metrics")
     async def figures(request: Request) -> Response:

@@ -138,10 +138,13 @@ class Daemon:
         record.on_end.append(session.end)
         return family
 
-    async def status(self, check: bool, tenants: bool) -> dict[str, Any]:
+    async def status(self, caller: Caller, check: bool) -> dict[str, Any]:
+        models = (backend.status(check, caller.is_operator) for backend in self._backends)
         return {
             "version": version("tartlet"),
-            "models": await asyncio.gather(*(b.status(check, tenants) for b in self._backends)),
+            "tenant": caller.tenant,
+            "draining": self.draining,
+            "models": await asyncio.gather(*models),
             "workers": [{"pid": w.pid, "runs": len(w.records)} for w in self.workers.usable],
         }
 

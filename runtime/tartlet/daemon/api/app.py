@@ -72,7 +72,7 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
 
         An operator's key also gets each tenant's figures.
         """
-        return answer(await daemon.status(check, who.is_operator))
+        return answer(await daemon.status(who, check))
 
     @app.get("/metrics", response_class=Response, responses=responses.REFUSALS | TEXT)
     async def figures(who: Who) -> Response:

@@ -126,5 +126,8 @@ class Health(BaseModel):
 
 
 class Status(BaseModel):
+    version: str
+    tenant: str
+    draining: bool
     models: list[Json]
     workers: list[Json]
