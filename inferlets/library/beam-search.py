@@ -25,7 +25,7 @@ async def main(
     width = min(beams * (1 + len(ends)), model.vocab_size)  # Enough even if some end here.
     limit = min(max_tokens, model.context_length - start)
     live = [(0.0, root)]
-    finished: list[tuple[float, list[int]]] = []
+    finished: list[tuple[float, list[int], Context]] = []
 
     for length in range(1, limit + 1):
         tops = await asyncio.gather(*(context.next(top=width) for _, context in live))
@@ -39,14 +39,17 @@ async def main(
         for rank, (total, context, token) in enumerate(candidates):
             if token in ends or length == limit:
                 if rank < beams:
-                    finished.append((total / divisor, [*context.tokens[start:], token]))
+                    with context.fork().append([token]).annotate(score=total / divisor) as beam:
+                        finished.append((total / divisor, beam.tokens[start:], beam))
             elif len(live) < beams:
                 live.append((total, context.fork().append([token])))
-        finished = sorted(finished, reverse=True)[:beams]
+        finished = sorted(finished, key=lambda beam: beam[:2], reverse=True)[:beams]
         if not live or (len(finished) == beams and live[0][0] / divisor <= finished[-1][0]):
             break
 
     def text(tokens: list[int]) -> str:
         return model.tokenizer.detokenize(token for token in tokens if token not in ends)
 
-    return [{"text": text(tokens), "tokens": tokens, "score": score} for score, tokens in finished]
+    for rank, (_, _, beam) in enumerate(finished):
+        beam.annotate(label=f"beam {rank + 1}", chosen=rank == 0)
+    return [{"text": text(ids), "tokens": ids, "score": score} for score, ids, _ in finished]

@@ -7,7 +7,7 @@ log-probability per token.
 import asyncio
 from typing import Annotated, Any
 
-from tartlet_sdk import Context, InvalidArgument, Reply, Sampler
+from tartlet_sdk import Context, InvalidArgument, Sampler
 
 
 async def main(
@@ -22,10 +22,14 @@ async def main(
         raise InvalidArgument(f"n is {n}, but must be 1 or more.")
     context = Context().extend(messages, prompt)
 
-    async def sample(number: int) -> Reply:
+    async def sample(number: int) -> tuple[float, str, Context]:
         sampler = Sampler(temperature, seed=None if seed is None else seed + number)
         with context.fork() as branch:
-            return await branch.generate(max_tokens, sampler=sampler)
+            reply = await branch.generate(max_tokens, sampler=sampler)
+        score = reply.logprob / max(1, len(reply.tokens))
+        return score, reply.text, branch.annotate(score=score)
 
-    replies = await asyncio.gather(*map(sample, range(n)))
-    return max(replies, key=lambda reply: reply.logprob / max(1, len(reply.tokens))).text
+    samples = await asyncio.gather(*map(sample, range(n)))
+    _, text, best = max(samples, key=lambda sample: sample[0])
+    best.annotate(chosen=True)
+    return text

@@ -45,6 +45,7 @@ async def main(
     except re.error as error:
         raise InvalidArgument(f"the pattern is not a regex: {error}.") from None
     context, warmup = Context().extend(messages, prompt), math.ceil(n / 4)
+    branches: dict[str, Context] = {}
 
     async def trace(number: int, threshold: float) -> dict[str, Any]:
         sampler = Sampler(temperature, seed=None if seed is None else seed + number)
@@ -59,7 +60,9 @@ async def main(
                 steps = steps[:count]
                 break
         text, tokens = "".join(step.text for step in steps), [step.token for step in steps]
-        return {"text": text, "tokens": tokens, "confidence": min(lowest, fmean(recent or [0]))}
+        confidence = min(lowest, fmean(recent or [0]))
+        branches[text] = branch.annotate(score=confidence)
+        return {"text": text, "tokens": tokens, "confidence": confidence}
 
     traces = await asyncio.gather(*(trace(number, 0) for number in range(warmup)))
     threshold = median(each["confidence"] for each in traces)
@@ -72,5 +75,6 @@ async def main(
             votes[vote := found[-1][min(1, finder.groups)]] += each["confidence"]
             surest[vote] = each["text"]
     answer = max(votes, key=lambda answer: votes[answer], default=None)
+    branches[surest[answer]].annotate(label=answer, chosen=True)
     details = {"votes": votes, "threshold": threshold, "traces": traces}
     return {"answer": answer, "text": surest[answer]} | details

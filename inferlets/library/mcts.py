@@ -55,17 +55,19 @@ async def main(
         reply = await context.generate(min(stride, limit - len(context)), sampler=sampler)
         return Node(context, ended=reply.finish_reason == "stop" or len(context) == limit)
 
-    async def simulate(node: Node) -> tuple[str, float]:
+    async def simulate(node: Node) -> tuple[Context, str, float]:
         with node.context.fork() as context:
             if not node.ended:
                 await context.generate(limit - len(context))
             text = context.messages[-1]["content"]
-            context.user(QUESTION)
-            scores = await asyncio.gather(context.score("Yes"), context.score("No"))
+            with context.fork().user(QUESTION) as asked:
+                scores = await asyncio.gather(asked.score("Yes"), asked.score("No"))
         yes, no = (sum(step.logprob for step in steps) for steps in scores)
-        return text, (1 + math.tanh((yes - no) / 2)) / 2  # The probability of Yes, against No.
+        reward = (1 + math.tanh((yes - no) / 2)) / 2  # The probability of Yes, against No.
+        return context.annotate(score=reward), text, reward
 
     rollouts: list[dict[str, Any]] = []
+    answers: list[Context] = []
     for _ in range(n):
         line, path = [root], []
         while (node := line[-1]) is root or (node.visits and not node.ended):
@@ -75,8 +77,11 @@ async def main(
             else:
                 path.append(node.choose())
             line.append(node.children[path[-1]])
-        text, reward = await simulate(node)
+        answer, text, reward = await simulate(node)
+        answers.append(answer)
         for node in line:
             node.visits, node.total = node.visits + 1, node.total + reward
         rollouts.append({"path": path, "text": text, "reward": reward})
-    return {"text": max(rollouts, key=lambda r: r["reward"])["text"], "rollouts": rollouts}
+    best = max(range(n), key=lambda number: rollouts[number]["reward"])
+    answers[best].annotate(chosen=True)
+    return {"text": rollouts[best]["text"], "rollouts": rollouts}

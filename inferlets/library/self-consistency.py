@@ -31,15 +31,17 @@ async def main(
         raise InvalidArgument(f"the pattern is not a regex: {error}.") from None
     context = Context().extend(messages, prompt)
 
-    async def sample(number: int) -> tuple[str | None, str]:
+    async def sample(number: int) -> tuple[str | None, str, Context]:
         sampler = Sampler(temperature, seed=None if seed is None else seed + number)
         with context.fork() as branch:
             text = (await branch.generate(max_tokens, sampler=sampler)).text
         found = [match[min(1, finder.groups)] for match in finder.finditer(text)]
-        return found[-1] if found else None, text
+        answer = found[-1] if found else None
+        return answer, text, branch.annotate(label=answer)
 
     samples = await asyncio.gather(*map(sample, range(n)))
-    votes = Counter(answer for answer, _ in samples if answer is not None)
+    votes = Counter(answer for answer, _, _ in samples if answer is not None)
     winner = votes.most_common(1)[0][0] if votes else None
-    text = next(text for answer, text in samples if answer == winner)
+    text, branch = next((text, branch) for answer, text, branch in samples if answer == winner)
+    branch.annotate(chosen=True)
     return {"answer": winner, "text": text, "votes": dict(votes.most_common())}

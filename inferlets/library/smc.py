@@ -63,4 +63,7 @@ async def main(
     for particle, share in zip(ended, shares, strict=True):
         answers[particle.context.messages[-1]["content"]] += share
     ranked = sorted(answers.items(), key=lambda pair: -pair[1])
+    for particle in ended:
+        text = particle.context.messages[-1]["content"]
+        particle.context.annotate(score=answers[text], chosen=text == ranked[0][0])
     return {"text": ranked[0][0], "answers": dict(ranked), "logprob": logprob}

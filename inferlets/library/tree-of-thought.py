@@ -48,7 +48,8 @@ async def main(
         context, sampler = parent.context.fork(), Sampler(temperature, seed=seeds.getrandbits(64))
         reply = await context.generate(max_tokens, sampler=sampler, stop="\n\n")
         ended = isinstance(reply.stopped_by, int)
-        return Branch(context, context.messages[-1]["content"], await judge(context), ended)
+        value = await judge(context)
+        return Branch(context.annotate(score=value), context.messages[-1]["content"], value, ended)
 
     kept = [Branch(Context().extend(messages, prompt).assistant("", open=True))]
     levels: list[list[dict[str, Any]]] = []
@@ -58,4 +59,5 @@ async def main(
         ranked = sorted(distinct.values(), key=lambda branch: -branch.value)
         levels.append([{"text": branch.text, "value": branch.value} for branch in ranked])
         kept = ranked[:beams]
+    kept[0].context.annotate(chosen=True)
     return {"text": kept[0].text, "levels": levels}

@@ -175,6 +175,16 @@ class Context:
         self._sequence.set_priority(priority)
         return self
 
+    def annotate(
+        self, *, label: str | None = None, score: float | None = None, chosen: bool | None = None
+    ) -> Self:
+        """Marks its present end on the page and in a trace. It may be closed already.
+
+        What is left out stays as it was. The page shows the path to a `chosen` one as a winner's.
+        """
+        self._sequence.annotate(label=label, score=score, chosen=chosen)
+        return self
+
     def constrain(self, grammar: Grammar | None) -> Self:
         """From here on, samples follow the grammar: up to an end token, a message, or None.
 

@@ -100,6 +100,7 @@ class Sequence:
     _hooked = False  # It may have hooks. Without, no call asks the host for their records.
     _exact_adapter: str | None = None
     _generated: Generated | None = None
+    _trace_number = 0  # Known once it is closed or annotated.
 
     def __init__(
         self,
@@ -237,6 +238,23 @@ class Sequence:
         self._handle.set_priority(_check.whole(priority, "priority", 255))
         return self
 
+    def annotate(
+        self, *, label: str | None = None, score: float | None = None, chosen: bool | None = None
+    ) -> Self:
+        """Marks its present end for those who watch the run. It may be closed already."""
+        fields = (
+            None if label is None else _check.text(label, "label"),
+            None if score is None else _check.number(score, "score"),
+            None if chosen is None else _check.switch(chosen, "chosen"),
+        )
+        if self._handle is not None:
+            self._trace_number = self._handle.trace_number()
+            if self._trace_number:
+                self._flush()
+        if self._trace_number:
+            _wit.call(_wit.kv.annotate, self._trace_number, *fields)
+        return self
+
     def constrain(self, grammar: Grammar | None) -> Self:
         """From here on, up to an end token, samples follow the grammar. None ends that."""
         if grammar is not None:
@@ -320,6 +338,7 @@ class Sequence:
                 work._yield_to_change()
             handle = self._handle
             self._handle = None
+            self._trace_number = handle.trace_number()
             _wit.drop(handle)
 
     def __copy__(self) -> "Sequence":

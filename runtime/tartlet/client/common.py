@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
 import httpx
@@ -60,7 +60,7 @@ class BaseClient:
         model: str | None = None,
         priority: int | None = None,
         timeout: float | None = None,
-        trace: bool | None = None,
+        trace: bool | Literal["tokens"] | None = None,
         session: str | None = None,
         retry_for: float | None = None,
     ) -> Self:

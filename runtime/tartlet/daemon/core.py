@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tartlet import logs
 from tartlet.config import Settings
@@ -117,13 +117,16 @@ class Daemon:
             record.stop("cancelled", message)
         await self._until_idle(1)
 
-    async def launch(self, caller: Caller, ref: str, order: Order, trace: bool = False) -> Record:
+    async def launch(
+        self, caller: Caller, ref: str, order: Order, trace: bool | Literal["tokens"] = False
+    ) -> Record:
         if self.draining:
             raise TartletError("busy", "the daemon is stopping, and takes no more runs.")
         with self.records.reserving(tenant := caller.tenant):
             inferlet = await self.catalog.find(tenant, ref)
             payload = await self.catalog.payload(tenant, inferlet) | {"trace": trace}
             record = Record(tenant, inferlet.name, None, caller.key, self._id_prefix)
+            record.traces_tokens = trace == "tokens"
             await self._run(record, None, payload, order)
         return record
 
@@ -173,6 +176,9 @@ class Daemon:
                 payload = await self.catalog.payload(tenant, inferlet)
             payload = payload | {"rights": given["rights"], "loans": given["loans"]}
             record = Record(tenant, name, parent.record.id, parent.record.key, self._id_prefix)
+            if parent.record.traces_tokens:
+                record.traces_tokens = True
+                payload["trace"] = "tokens"
             order = Order(*(given[field] for field in Order._fields))
             return await self._run(record, parent, payload, order)
 

@@ -30,6 +30,7 @@ class Pass(Work):
         self._hidden: list[int] = []
         self._attention_layers: list[int] = []
         self._untaken: list[Distribution] = []
+        self._readouts: list[int] = []
         self._length_before = self._edits_after = 0
 
     @staticmethod
@@ -146,6 +147,10 @@ class Pass(Work):
         self._drop_untaken()
         if self.run.trace:
             self.run.trace.begin(self, "pass", sequence)
+        self._readouts = readouts
+        self._detailed = None
+        if readouts:
+            self._ask_for_details(targets)
         probes = self._probes(readouts) if probing else None
         return self._submit(readouts=readouts, targets=targets, probes=probes, **for_hooks)
 
@@ -254,6 +259,11 @@ class Pass(Work):
         if progress.HasField("error"):
             return self._abort(TartletError(progress.error.kind, progress.error.message))
         self._release()
+        if self._detailed:
+            readings = dict(zip(self._readouts, self._detailed.take(progress), strict=True))
+            if trace := self.run.trace:
+                is_whole = self._logits or self._keeps_distributions
+                trace.read(self._sequence, readings, is_whole, self._length_before)
         super()._receive(progress)
 
     def _kept_length(self) -> int:

@@ -113,6 +113,7 @@ class Generation(Work):
         )
         if self.run.trace:
             self.run.trace.begin(self, "generation", sequence)
+        self._ask_for_details([])
         return self._submit(
             sampler=self._sampler or pb.Sampler(),
             generate=self._order,
@@ -218,6 +219,7 @@ class Generation(Work):
         loop = self._loop
         assert loop
         before = len(loop.texts)
+        readings = self._detailed.take(progress) if self._detailed else []
         loop.take(progress)
         loop.versions += [self._link.weights_version] * (len(loop.texts) - before)
         if (more := len(loop.texts) // PAGE_SIZE - len(self._unread_pages)) > 0:
@@ -229,7 +231,7 @@ class Generation(Work):
             self._link.cancel(self._id)
         if trace := self.run.trace:  # Not in `read`: a batched generation is read late.
             unread = loop.unread.tokens
-            trace.generate(self._sequence, unread[:before], unread[before:])
+            trace.generate(self._sequence, unread[:before], unread[before:], readings)
             if ended:
                 trace.end(self, ended, loop.cached_tokens)
         if ended or len(loop.texts) >= loop.wake_at:

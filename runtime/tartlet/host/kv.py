@@ -35,7 +35,7 @@ from tartlet_backend.protocol import Feature
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import ALL
 
-__all__ = ["Page", "PendingSequence", "Sequence", "unshare"]
+__all__ = ["Page", "PendingSequence", "Sequence", "annotate", "unshare"]
 MAX_NOTE = 16 << 20
 HOOK_WEIGHT = 8  # For each byte of hooks, which the backend checks between its steps.
 MAX_SHARE_SECONDS = 24 * 3600
@@ -113,6 +113,9 @@ class Sequence(Resource):
 
     def is_plain(self) -> bool:
         return self.layout.is_plain
+
+    def trace_number(self) -> int:
+        return self.run.trace.number(self) if self.run.trace else 0
 
     def set_priority(self, priority: int) -> None:
         self._configure(priority=min(priority, self.run.settings.max_priority))
@@ -532,6 +535,13 @@ class Sequence(Resource):
         end = max(self.link.info.context_length, self.next_position() + count)
         if positions and max(positions) >= end:
             raise invalid(f"position {max(positions):,} is out of range: the last is {end - 1:,}.")
+
+
+def annotate(
+    run: Run, sequence: int, label: str | None, score: float | None, chosen: bool | None
+) -> None:
+    if run.trace and sequence:
+        run.trace.annotate(sequence, label, score, chosen)
 
 
 def unshare(run: Run, model: Model, name: str) -> None:

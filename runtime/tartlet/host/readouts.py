@@ -8,6 +8,7 @@ from tartlet.host.allowance import Portion
 from tartlet.host.link import Link
 from tartlet.host.run import Resource, Run
 from tartlet.host.sampling import Sampler
+from tartlet.host.token_details import DetailedRequest
 from tartlet_backend.protocol import backend_pb2 as pb
 
 MAX_NUMBERS = 1 << 20  # In one kind of result of one pass, or of one `read`.
@@ -55,6 +56,7 @@ class Reader(Resource):
         self._result: pb.Progress | None = None
         self._error: TartletError | None = None
         self._portion: Portion | None = None
+        self._detailed: DetailedRequest | None = None
 
     def set_sampler(self, sampler: Sampler | None) -> None:
         self._sampler = sampler.snapshot() if sampler else None
@@ -107,6 +109,11 @@ class Reader(Resource):
         sampler = self._sampler.ByteSize() if self._sampler else 0
         return self.run.allowance.take(NUMBER_BYTES * numbers + sampler + len(grammar))
 
+    def _ask_for_details(self, targets: list[int]) -> None:
+        """For the next request, which has readouts."""
+        if self.run.trace and self.run.trace.has_tokens:
+            self._detailed = DetailedRequest(self._link.codec, self._top, self._entropy, targets)
+
     def _submit(self, **fields: Any) -> int:
         self._id = next(self._link.ids)
         self._ticket = next(self.run.tickets)
@@ -114,6 +121,8 @@ class Reader(Resource):
         self._result = None
         self._error = None
         options = {"sampler": self._sampler, "top": self._top, "entropy": self._entropy}
+        if self._detailed:
+            options |= self._detailed.options
         self._link.submit({"id": self._id} | options | fields, self._receive)
         return self._ticket
 

@@ -110,8 +110,8 @@ class Run:
         self._backend_runs: dict[Link, int] = {}
         self._holdings: dict[Link, Holdings] = {}
 
-    def start_trace(self) -> None:
-        self.trace = Trace(self.report, self.settings.guest_output)
+    def start_trace(self, tokens: bool) -> None:
+        self.trace = Trace(self.report, self.settings.guest_output, tokens)
         self.report = self.trace.report
 
     def check_room(self, handles: int) -> None:

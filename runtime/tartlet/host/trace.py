@@ -2,17 +2,19 @@
 
 import itertools
 import json
+import math
 import time
 from array import array
 from collections.abc import Callable, Collection
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from tartlet.events import EVENT_OVERHEAD
+from tartlet.errors import invalid
+from tartlet.events import EVENT_OVERHEAD, OUTPUT_PER_TRACE
 from tartlet.host.link import Link
+from tartlet.host.token_details import Details, Reading
 from tartlet.text.codec import StreamDecoder
 from tartlet_backend.protocol import EMBEDDED
 
-OUTPUT_PER_TRACE = 4  # A trace has a budget of its own: a quarter of --guest-output.
 EXCERPT = 200  # Characters of what is emitted or printed.
 EMBEDDING_SIGN = "\N{WHITE SQUARE}"
 _MARKS = {"output": "emit", "log": "print", "receiving": "receive"}
@@ -27,19 +29,30 @@ class Sequence(Protocol):
     def length(self) -> int: ...
 
 
+class _Choice(NamedTuple):
+    """A reading from which the guest may pick the next token."""
+
+    reading: Reading
+    is_whole: bool  # The guest has all logits, or the distribution.
+
+
 class Trace:
     """False once it is full, so that `if run.trace` then spares the run all its cost."""
 
-    def __init__(self, report: Callable[[str, str], None], output_mib: int) -> None:
+    def __init__(self, report: Callable[[str, str], None], output_mib: int, tokens: bool) -> None:
+        """With `tokens`, it has the details of each token too."""
+        self.has_tokens = tokens
         self._report = report
         self._room = (output_mib << 20) // OUTPUT_PER_TRACE
         self._started = time.monotonic()
         # Numbered here, since the ids of a link also count other runs' sequences.
-        self._sequence_numbers = itertools.count(1)
+        self._sequence_count = 0
         self._work_numbers = itertools.count(1)
         self._sequences: dict[Sequence, int] = {}
         self._lengths: dict[Sequence, int] = {}  # With the steps that the guest has not read.
         self._works: dict[object, int] = {}
+        # Of each one's last pass, by the index of the token to be picked.
+        self._choices: dict[Sequence, dict[int, _Choice]] = {}
 
     def __bool__(self) -> bool:
         return self._room > 0
@@ -55,19 +68,60 @@ class Trace:
 
     def open(self, sequence: Sequence, origin: str) -> None:
         self._send("open", sequence=self._enter(sequence), origin=origin, model=sequence.link.name)
-        self._add(sequence, 0, [], sequence.history, generated=False)
+        self._add("append", sequence, 0, [], sequence.history, [])
 
     def fork(self, branch: Sequence, parent: Sequence) -> None:
-        source = self._number(parent)
+        source = self.number(parent)
         self._send("fork", sequence=self._enter(branch), parent=source, length=branch.length())
+        self._choices[branch] = self._choices.get(parent, {})
 
     def append(self, sequence: Sequence, tokens: list[int]) -> None:
         """Call it before the sequence has the tokens."""
-        self._add(sequence, sequence.length(), sequence.history[-4:], tokens, generated=False)
+        details = []
+        choice = self._choices.pop(sequence, {}).get(sequence.length())
+        if choice and (choice.is_whole or tokens[0] in choice.reading.offered):
+            details = [choice.reading.of_token(tokens[0]) | {"picked": True}]
+        self._add("append", sequence, sequence.length(), sequence.history[-4:], tokens, details)
 
-    def generate(self, sequence: Sequence, unread: list[int], tokens: list[int]) -> None:
+    def generate(
+        self, sequence: Sequence, unread: list[int], tokens: list[int], readings: list[Reading]
+    ) -> None:
+        self._choices.pop(sequence, None)
         before = [*sequence.history[-4:], *unread[-4:]]
-        self._add(sequence, sequence.length() + len(unread), before, tokens, generated=True)
+        pairs = zip(tokens, readings, strict=False)
+        details = [reading.of_token(token) | reading.records for token, reading in pairs]
+        self._add("generate", sequence, sequence.length() + len(unread), before, tokens, details)
+
+    def read(
+        self, sequence: Sequence, readings: dict[int, Reading], is_whole: bool, first_new: int
+    ) -> None:
+        """For a pass's readouts, by index. Its own tokens start at `first_new`."""
+        details: dict[int, Details] = {}
+        for index, reading in readings.items():
+            if reading.records:
+                details[index] = details.get(index, {}) | reading.records
+            if index + 1 < sequence.length():
+                token = sequence.history[index + 1]
+                details[index + 1] = reading.of_token(token)
+                if token == reading.sample and index + 1 >= first_new:  # A draft that was right.
+                    details[index + 1]["picked"] = True
+        self._choices[sequence] = {i + 1: _Choice(x, is_whole) for i, x in readings.items()}
+        if details:
+            lists = {"indices": list(details), "details": list(details.values())}
+            self._send("read", sequence=self.number(sequence), **lists)
+
+    def annotate(
+        self, number: int, label: str | None, score: float | None, chosen: bool | None
+    ) -> None:
+        if not 0 < number <= self._sequence_count:
+            raise invalid(f"the trace has no sequence {number:,}.")
+        fields = {
+            "label": label and label[:EXCERPT],
+            "score": score if score is None or math.isfinite(score) else str(score),
+            "chosen": chosen,
+        }
+        given = {name: value for name, value in fields.items() if value is not None}
+        self._send("annotate", sequence=number, **given)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         if length < self._lengths.get(sequence, 0):
@@ -75,16 +129,17 @@ class Trace:
             self._send("truncate", sequence=self._sequences[sequence], length=length)
 
     def hide(self, sequence: Sequence, start: int, stop: int) -> None:
-        self._send("hide", sequence=self._number(sequence), start=start, stop=stop)
+        self._send("hide", sequence=self.number(sequence), start=start, stop=stop)
 
     def close(self, sequence: Sequence) -> None:
         if number := self._sequences.pop(sequence, None):
             del self._lengths[sequence]
+            self._choices.pop(sequence, None)
             self._send("close", sequence=number)
 
     def begin(self, work: object, name: str, sequence: Sequence | None = None) -> None:
         number = self._works[work] = next(self._work_numbers)
-        on = self._number(sequence) if sequence else None
+        on = self.number(sequence) if sequence else None
         self._send("begin", work=number, name=name, sequence=on)
 
     def end(self, work: object, outcome: str, cached_tokens: int = 0) -> None:
@@ -94,27 +149,31 @@ class Trace:
 
     def _enter(self, sequence: Sequence) -> int:
         self._lengths[sequence] = sequence.length()
-        return self._sequences.setdefault(sequence, next(self._sequence_numbers))
+        self._sequence_count += 1
+        return self._sequences.setdefault(sequence, self._sequence_count)
 
-    def _number(self, sequence: Sequence) -> int:
+    def number(self, sequence: Sequence) -> int:
         if sequence not in self._sequences:
             self.open(sequence, "other")
         return self._sequences[sequence]
 
     def _add(
         self,
+        event: str,
         sequence: Sequence,
         start: int,
         before: Collection[int],
         tokens: Collection[int],
-        generated: bool,
+        details: list[Details],
     ) -> None:
         if tokens:
-            number = self._number(sequence)
+            number = self.number(sequence)
             self._lengths[sequence] = start + len(tokens)
             decoder = StreamDecoder(sequence.link.codec, [t for t in before if t != EMBEDDED])
             texts = [EMBEDDING_SIGN if t == EMBEDDED else decoder.push((t,)) for t in tokens]
-            self._send("generate" if generated else "append", sequence=number, texts=texts)
+            self._send(
+                event, sequence=number, texts=texts, **{"details": details} if details else {}
+            )
 
     def _send(self, event: str, **fields: Any) -> None:
         if self:

@@ -87,7 +87,7 @@ class Worker:
         rights = order.get("rights")
         run = Run(self._settings.of(tenant), links, report, tenant, priority, services, rights)
         if order.get("trace"):
-            run.start_trace()
+            run.start_trace(tokens=order["trace"] == "tokens")
         if self._spare and self._spare.stopped:  # For the worker's memory.
             self._spare.close()
             self._spare = None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
@@ -28,7 +28,9 @@ class RunRequest(BaseModel):
     priority: int = Field(128, ge=0, le=255)
     timeout: float | None = Field(None, gt=0, le=1e9, description="Seconds.")
     detach: bool = Field(False, description="Let the run outlive this connection.")
-    trace: bool = Field(False, description="Also report what its sequences do.")
+    trace: bool | Literal["tokens"] = Field(
+        False, description="Also report what its sequences do; with `tokens`, in more detail."
+    )
 
 
 def run_routes(daemon: Daemon) -> APIRouter:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from tartlet.config import Settings
+from tartlet.daemon.runs.child_traces import ChildTraces
 from tartlet.daemon.runs.records import Record
 from tartlet.daemon.runs.replies import ReplyQueue
 from tartlet.errors import TartletError
@@ -28,6 +29,9 @@ class Family:
         self._depth: int = parent._depth + 1 if parent else 0
         # One slot for each child that starts or runs, shared by the whole tree.
         self._slots: set[object] = parent._slots if parent else set()
+        self._traces: ChildTraces = (
+            parent._traces if parent else ChildTraces(record, settings.guest_output)
+        )
         self._children: dict[int, Family] = {}  # Those that run, by the number of their request.
         self._usage: Counter[str] = Counter()  # Of those that have ended.
 
@@ -105,6 +109,8 @@ class Family:
                     self._replies.post(number, "message", value, cost)
                 elif type == "log" and self._has_room_for(value):
                     self.record.add(type, value)
+                elif type == "trace":
+                    self._traces.pass_on(child, value)
         type, value = child.events[-1]
         if type == "error":
             raise TartletError(**json.loads(value))

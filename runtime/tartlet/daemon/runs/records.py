@@ -39,6 +39,7 @@ class Record:
         self.events: list[tuple[str, str]] = []  # A type, and a value in JSON.
         self.size = 0
         self.input_closed = self.detached = False
+        self.traces_tokens = False  # Then its children are traced too.
         self.replies: ReplyQueue | None = None
         self._size_read: int | None = None  # By the reader that sets the pace, if there is one.
         self._held = False
