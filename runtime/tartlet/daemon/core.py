@@ -169,7 +169,7 @@ class Daemon:
         with self.records.reserving(tenant := parent.record.tenant):
             if "source" in given:
                 name = SOURCE_NAME
-                payload = {"sources": {SOURCE_NAME: given["source"]}}
+                payload: Payload = {"sources": {SOURCE_NAME: given["source"]}}
             else:
                 inferlet = await self.catalog.find(tenant, given["inferlet"])
                 name = inferlet.name

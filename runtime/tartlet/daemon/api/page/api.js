@@ -1,57 +1,35 @@
 // The daemon's routes. Events are read with fetch, since EventSource can't send a key.
 
-import { $, stored } from "./dom.js";
+import * as storage from "./storage.js";
 
-let key = stored("sessionStorage", "key");
-let asking = null;
-let declined = false;
+let key = storage.raw("key", "sessionStorage");
+let withThisKey = new AbortController();
 
-$("key-button").hidden = !key;
-$("key-button").onclick = () => askForKey("Enter the key for this tab.");
+export const hasKey = () => Boolean(key);
 
-/** Resolves to whether a key was given. All the requests that need one share one dialog. */
-function askForKey(reason) {
-  asking ??= new Promise((resolve) => {
-    const dialog = $("key-dialog");
-    $("key-button").hidden = false;
-    $("key-reason").textContent = reason;
-    $("key").value = dialog.returnValue = "";
-    dialog.onclose = () => {
-      declined = !dialog.returnValue;
-      if (!declined) {
-        key = $("key").value.trim();
-        stored("sessionStorage", "key", key);
-        dispatchEvent(new Event("keychange"));
-      }
-      asking = null;
-      resolve(!declined);
-    };
-    dialog.showModal();
-  });
-  return asking;
+/** Ends all requests under way, so that no answer for one key is shown under another. */
+export function setKey(given) {
+  key = given;
+  storage.setRaw("key", key, "sessionStorage");
+  withThisKey.abort();
+  withThisKey = new AbortController();
 }
 
-/** A `quiet` request doesn't ask again for a key that the user has declined to give. */
-export async function request(method, path, { quiet, type, ...options } = {}) {
-  for (;;) {
-    const sent = key;
-    const headers = {
-      ...(sent && { Authorization: `Bearer ${sent}` }),
-      ...(type && { "Content-Type": type }),
-    };
-    const response = await fetch(path, { method, headers, ...options }).catch(() => {
-      throw new Error("The daemon doesn't answer.");
-    });
-    if (response.ok) return response;
-    const { error } = await response.json().catch(() => ({}));
-    if (response.status !== 401) {
-      throw Object.assign(new Error(`The daemon answered HTTP ${response.status}.`), error);
-    }
-    const reason = sent ? "The daemon refused that key." : "This daemon needs a key.";
-    if (sent === key && ((quiet && declined) || !(await askForKey(reason)))) {
-      throw new Error(reason);
-    }
-  }
+/** After a 401, the window also gets the event "refused". */
+export async function request(method, path, { type, body, signal } = {}) {
+  const headers = {
+    ...(key && { Authorization: `Bearer ${key}` }),
+    ...(type && { "Content-Type": type }),
+  };
+  signal = AbortSignal.any([withThisKey.signal, signal ?? withThisKey.signal]);
+  const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
+    throw signal.aborted ? error : new Error("The daemon doesn't answer. It may be restarting.");
+  });
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  if (response.status === 401 && !signal.aborted) dispatchEvent(new Event("refused"));
+  signal.throwIfAborted();
+  throw Object.assign(new Error(`The daemon answered HTTP ${response.status}.`), error);
 }
 
 export const ask = async (...words) => (await request(...words)).json();
@@ -66,15 +44,12 @@ export async function* batches(response) {
     const lines = value.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
-    yield lines.filter((line) => line.startsWith("data:")).map((line) => parse(line.slice(5)));
+    yield lines.filter((line) => line.startsWith("data:")).map(event);
   }
 }
 
-function parse(json) {
-  // A JavaScript number would round a 64-bit seed or hash.
-  const exact = (_, value, context) =>
-    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && context
-      ? JSON.rawJSON(context.source)
-      : value;
-  return JSON.parse(json, /\d{16}/.test(json) ? exact : undefined);
+/** `json` is its value as it was sent. */
+function event(line) {
+  const json = line.slice(line.indexOf('"value":') + '"value":'.length, -1);
+  return { ...JSON.parse(line.slice("data:".length)), json };
 }

@@ -1,11 +1,31 @@
 // A field for each argument of main, from their JSON Schema.
 
 import { $, element, span } from "./dom.js";
+import * as storage from "./storage.js";
 
 const OTHERS = "**others"; // For a main that takes any keyword.
-const typed = new Map(); // By name, so that a prompt stays when the inferlet changes.
+const NUMBER = /^(?:\+|(-))?(?=\.?\d)0*(\d*)(?:\.(\d*))?(e[-+]?\d+)?$/i;
+let owner = null; // The choice of inferlet that they belong to.
+let typed = new Map();
 let fields = [];
 let shown = "";
+
+/** Recalls what was typed for this inferlet. The fields come with `show`. */
+export function open(choice) {
+  owner = choice;
+  typed = new Map(storage.read(`arguments ${choice}`) ?? []);
+  fields = [];
+  shown = "";
+  $("arguments").replaceChildren();
+}
+
+/** What is typed now goes on as another inferlet's. */
+export function copyTo(choice) {
+  owner = choice;
+  keep();
+}
+
+const keep = () => storage.write(`arguments ${owner}`, [...typed]);
 
 export function show(schema) {
   if (shown === (shown = JSON.stringify(schema))) return;
@@ -36,15 +56,25 @@ export function read() {
 
 function toJson({ name, types, input }) {
   if (input.tagName === "SELECT") return input.value;
+  const mayBeText = types.includes("string") || types.includes("any"); // Such as 007.
+  const json =
+    mayBeText && !/^-?\./.test(input.value) ? input.value : withStrictNumber(input.value);
   try {
-    const value = JSON.parse(input.value);
+    const value = JSON.parse(json);
     const found = Array.isArray(value) ? ["array"] : value === null ? [] : [typeof value];
     if (Number.isInteger(value)) found.push("integer");
-    if (found.some((type) => type !== "string" && types.includes(type))) return input.value;
-    if (types.includes("any")) return input.value;
+    if (found.some((type) => type !== "string" && types.includes(type))) return json;
+    if (types.includes("any")) return json;
   } catch {}
   if (types.includes("string") || types.includes("any")) return JSON.stringify(input.value);
   refuse(input, `${name} must be ${types.map(inWords).join(" or ")}.`);
+}
+
+/** JSON takes none of .7, 7., +7 and 07. */
+function withStrictNumber(text) {
+  const [matched, sign = "", whole, fraction, exponent = ""] = text.trim().match(NUMBER) ?? [];
+  if (!matched) return text;
+  return `${sign}${whole || 0}${fraction === undefined ? "" : `.${fraction || 0}`}${exponent}`;
 }
 
 function refuse(input, message) {
@@ -84,6 +114,7 @@ function field(name, schema, required) {
   if (input.selectedIndex < 0) input.selectedIndex = 0;
   input.oninput = () => {
     typed.set(name, input.value);
+    keep();
     input.ariaInvalid = null;
   };
   const className = input.tagName === "TEXTAREA" ? "wide" : "";

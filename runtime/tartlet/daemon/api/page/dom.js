@@ -20,12 +20,13 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Web storage that is full or forbidden only forgets. */
-export function stored(area, name, ...value) {
-  try {
-    if (!value.length) return window[area].getItem(name);
-    if (value[0] === null) window[area].removeItem(name);
-    else window[area].setItem(name, value[0]);
-  } catch {}
-  return null;
+/** Three digits or so, with a true minus sign. */
+export const short = (number) =>
+  String(Number.isInteger(number) ? number : Number(number.toPrecision(3))).replace("-", "−");
+
+/** Resolves to the value of the button that has closed it, or to "" after Esc. */
+export function showDialog(dialog) {
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
 }

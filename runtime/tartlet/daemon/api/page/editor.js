@@ -2,22 +2,23 @@
 
 import { $, element, span } from "./dom.js";
 
-const KEYWORDS =
+export const KEYWORDS = (
   "False None True and as assert async await break class continue def del elif else except " +
   "finally for from global if import in is lambda nonlocal not or pass raise return try while " +
-  "with yield";
+  "with yield"
+).split(" ");
 const TOKENS = new RegExp(
   [
     /(?<comment>#.*)/.source,
     /(?<string>(?:\b[rbfRBF]{1,2})?(?:("""|''')[^]*?(?:\3|$)|(["'])(?:\\.|(?!\4).)*\4?))/.source,
-    `(?<keyword>\\b(?:${KEYWORDS.replaceAll(" ", "|")})\\b)`,
+    `(?<keyword>\\b(?:${KEYWORDS.join("|")})\\b)`,
     /(?<number>\b\d[\w.]*)|(?<call>\w+(?=\())|\w+|[^]/.source,
   ].join("|"),
   "g",
 );
 const INDENT = "    ";
 const area = $("source");
-let leaving = false;
+let indents = false; // Until the user types or clicks here, Tab only passes through.
 
 export const source = () => area.value;
 
@@ -29,6 +30,7 @@ export function load(text, readOnly) {
 
 /** As an edit, so that it can be undone. */
 export function replace(text) {
+  area.readOnly = false;
   area.select();
   type(text);
 }
@@ -45,6 +47,7 @@ export function goTo(number) {
   const start = before.reduce((sum, line) => sum + line.length + 1, 0);
   area.focus({ preventScroll: true });
   area.setSelectionRange(start, start);
+  indents = false;
   mark(number)?.scrollIntoView({ block: "center" });
 }
 
@@ -86,19 +89,21 @@ function shift(out) {
 }
 
 area.addEventListener("input", paint);
-// Someone who only tabs through the page passes the editor too.
-area.addEventListener("focus", () => (leaving = true));
-area.addEventListener("click", () => (leaving = false));
+area.addEventListener("beforeinput", () => (indents = true));
+area.addEventListener("mousedown", () => (indents = true));
+area.addEventListener("blur", () => (indents = false));
 area.addEventListener("keydown", (event) => {
   const plain = !(event.ctrlKey || event.metaKey || event.altKey || event.isComposing);
-  if (area.readOnly || event.key === "Shift" || !plain) return;
-  if (event.key === "Tab" && !leaving) {
+  if (area.readOnly || !plain) return;
+  if (event.key === "Tab" && indents) {
     event.preventDefault();
     shift(event.shiftKey);
   } else if (event.key === "Enter") {
     event.preventDefault();
     const line = area.value.slice(0, area.selectionStart).split("\n").pop();
     type(`\n${line.match(/^[ \t]*/)[0]}${line.trimEnd().endsWith(":") ? INDENT : ""}`);
+    indents = true;
+  } else if (event.key === "Escape") {
+    indents = false;
   }
-  leaving = event.key === "Escape";
 });

@@ -1,138 +1,161 @@
 // The tokens of a run's sequences, built from its trace events. Forks share their common past.
 
-const MAX_LEAVES = 200;
+import { Ranges } from "./measures.js";
 
-/** Tokens that one sequence added in a row, of one kind. */
+/**
+ * Tokens that one sequence has added in a row. A token has a `text`, a `kind` (append, generate or
+ * picked), and the details that the trace has given. A sequence begins with an empty segment, whose
+ * parent is the segment of its run.
+ */
 class Segment {
+  tokens = [];
   children = [];
+  marks = new Map(); // What `annotate` has said of its end, by sequence.
+  start = 0;
   takenBack = false;
-  shared = false; // A fork ends here, so it can't grow.
+  closed = false; // A fork or a mark is at its end, so it can't grow.
 
   constructor(fields) {
     Object.assign(this, fields);
+    this.parent?.children.push(this);
   }
 
   get end() {
-    return this.start + this.texts.length;
+    return this.start + this.tokens.length;
+  }
+
+  get isChosen() {
+    return [...this.marks.values()].some((mark) => mark.chosen);
+  }
+
+  /** All tokens up to its end. */
+  path() {
+    const parts = [];
+    for (let at = this; at; at = at.parent) parts.push(at.tokens);
+    return parts.reverse().flat();
   }
 }
 
 export class Forest {
-  roots = [];
-  sequences = new Map();
+  ranges = new Ranges();
+  sequenceCount = 0;
   generated = 0;
   full = false;
-  #works = new Map();
   #ids = 0;
   #clock = 0;
+  #own = this.#newRun({});
+  #children = new Map(); // By the id of their run.
 
-  add({ event, sequence: number, ...fields }) {
-    const sequence = this.sequences.get(number);
+  get top() {
+    return this.#own.segment;
+  }
+
+  add(outer) {
+    if (outer.event !== "child") return this.#apply(this.#own, outer);
+    if (!this.#children.has(outer.run)) {
+      const parent = (this.#children.get(outer.parent) ?? this.#own).segment;
+      const title = `child ${outer.inferlet}, run ${outer.run}`;
+      this.#children.set(outer.run, this.#newRun({ parent, title }));
+    }
+    this.#apply(this.#children.get(outer.run), outer.value);
+  }
+
+  closeAll() {
+    [this.#own, ...this.#children.values()].forEach(close);
+  }
+
+  #apply(run, { event, sequence: number, ...fields }) {
+    const sequence = run.sequences.get(number);
     if (event === "open") {
-      const opened = { number, state: "open", origin: fields.origin };
-      opened.tip = this.#segment({ owner: opened, start: 0, texts: [], kind: "append" });
-      this.roots.push(opened.tip);
-      this.sequences.set(number, opened);
+      const opened = this.#newSequence(run, number, fields.origin);
+      opened.tip = this.#segment({ owner: opened, parent: run.segment, closed: true });
     } else if (event === "fork") {
-      const tip = this.#endingAt(this.sequences.get(fields.parent).tip, fields.length);
-      tip.shared = true;
-      this.sequences.set(number, { number, state: "open", tip });
+      const tip = this.#endingAt(run.sequences.get(fields.parent).tip, fields.length);
+      tip.closed = true;
+      this.#newSequence(run, number).tip = tip;
     } else if (event === "append" || event === "generate") {
-      this.#extend(sequence, event, fields.texts);
+      this.#extend(sequence, event, fields);
+    } else if (event === "read") {
+      const tokens = sequence.tip.path();
+      fields.indices.forEach((index, at) => this.#describe(tokens[index], fields.details[at]));
     } else if (event === "truncate") {
       const tip = this.#endingAt(sequence.tip, fields.length);
       for (let at = sequence.tip; at !== tip; at = at.parent)
         at.takenBack ||= at.owner === sequence;
       sequence.tip = tip;
+    } else if (event === "annotate") {
+      const { tip } = sequence;
+      tip.marks.set(sequence, { ...tip.marks.get(sequence), ...fields });
+      tip.closed = true;
+      tip.changed = ++this.#clock;
     } else if (event === "begin" && sequence) {
       sequence.state = "busy";
-      this.#works.set(fields.work, sequence);
-    } else if (event === "end" && this.#works.has(fields.work)) {
-      this.#works.get(fields.work).state = "open";
-      this.#works.delete(fields.work);
+      run.works.set(fields.work, sequence);
+    } else if (event === "end" && run.works.has(fields.work)) {
+      run.works.get(fields.work).state = "open";
+      run.works.delete(fields.work);
     } else if (event === "close") {
       sequence.state = "closed";
-    } else if (event === "full") {
-      this.full = true;
-      this.closeAll();
+    } else if (event === "exit" || event === "full") {
+      this.full ||= event === "full";
+      close(run);
     }
   }
 
-  closeAll() {
-    for (const sequence of this.sequences.values()) sequence.state = "closed";
-  }
-
-  /**
-   * The branches to show. Each is a chain of segments up to where it parts, with what was taken
-   * back on the way. Of too many leaves, those that changed last stay.
-   */
-  branches() {
-    const all = this.roots.filter((root) => root.texts.length || root.children.length);
-    const roots = [...all];
-    for (const segment of all) for (const child of segment.children) all.push(child);
-    const kept = new Set();
-    const leaves = [];
-    for (const segment of all.toReversed()) {
-      const needed = segment.children.some((child) => kept.has(child));
-      if (needed || !segment.takenBack || !segment.parent) kept.add(segment);
-      if (kept.has(segment) && !needed) leaves.push(segment);
-    }
-    leaves.sort((a, b) => b.changed - a.changed);
-    const shown = new Set();
-    for (const leaf of leaves.slice(0, MAX_LEAVES)) {
-      for (let at = leaf; at && !shown.has(at); at = at.parent) shown.add(at);
-    }
-    let depth = 0;
-    const branch = (first, level) => {
-      depth = Math.max(depth, level);
-      const parts = [];
-      let last, next;
-      for (next = [first]; next.length === 1; next = last.children.filter((s) => shown.has(s))) {
-        [last] = next;
-        parts.push({ kind: last.kind, texts: last.texts });
-        for (let gone of last.children.filter((child) => !kept.has(child))) {
-          for (; gone; gone = gone.children.at(-1)) parts.push({ kind: "gone", texts: gone.texts });
-        }
-      }
-      const { owner, end } = last;
-      const children = next.map((child) => branch(child, level + 1));
-      return { id: first.id, parts, owner, length: end, atTip: owner.tip === last, children };
-    };
-    const top = roots.filter((root) => shown.has(root)).map((root) => branch(root, 0));
-    return { top, depth, omitted: Math.max(0, leaves.length - MAX_LEAVES) };
-  }
-
-  #extend(sequence, kind, texts) {
+  #extend(sequence, kind, { texts, details = [] }) {
     const { tip } = sequence;
-    if (tip.owner !== sequence || tip.kind !== kind || tip.shared || tip.children.length) {
-      sequence.tip = this.#segment({
-        owner: sequence,
-        parent: tip,
-        start: tip.end,
-        texts: [],
-        kind,
-      });
-      tip.children.push(sequence.tip);
+    if (tip.owner !== sequence || tip.closed || tip.children.length) {
+      sequence.tip = this.#segment({ owner: sequence, parent: tip, start: tip.end });
     }
-    for (const text of texts) sequence.tip.texts.push(text);
+    texts.forEach((text, at) => {
+      const token = { text, kind };
+      if (details[at]) this.#describe(token, details[at]);
+      sequence.tip.tokens.push(token);
+    });
     sequence.tip.changed = ++this.#clock;
     if (kind === "generate") this.generated += texts.length;
   }
 
+  #describe(token, { picked, records, ...distribution }) {
+    Object.assign(token, distribution);
+    if (records) token.records = new Map(Object.entries(records));
+    if (picked && token.kind === "append") {
+      token.kind = "picked";
+      this.generated++;
+    }
+    this.ranges.add(token);
+  }
+
   /** The segment above `tip` that ends after `length` tokens. One is split if need be. */
   #endingAt(tip, length) {
-    while (tip.parent && tip.start >= length) tip = tip.parent;
+    while (tip.tokens.length && tip.start >= length) tip = tip.parent;
     if (tip.end === length) return tip;
     // The tail stays the same object, since sequences end at it.
-    const texts = tip.texts.splice(0, length - tip.start);
-    const head = new Segment({ ...tip, texts, children: [tip], shared: false });
-    const siblings = tip.parent?.children ?? this.roots;
-    siblings[siblings.indexOf(tip)] = head;
+    const { id, owner, parent, start, changed, takenBack } = tip;
+    const tokens = tip.tokens.splice(0, length - start);
+    const head = new Segment({ id, owner, start, changed, takenBack, tokens, children: [tip] });
+    head.parent = parent;
+    parent.children[parent.children.indexOf(tip)] = head;
     Object.assign(tip, { id: ++this.#ids, parent: head, start: length });
     return head;
+  }
+
+  #newRun(fields) {
+    return { segment: this.#segment(fields), sequences: new Map(), works: new Map() };
+  }
+
+  #newSequence(run, number, origin) {
+    this.sequenceCount++;
+    const sequence = { number, origin, state: "open" };
+    run.sequences.set(number, sequence);
+    return sequence;
   }
 
   #segment(fields) {
     return new Segment({ id: ++this.#ids, changed: ++this.#clock, ...fields });
   }
+}
+
+function close(run) {
+  for (const sequence of run.sequences.values()) sequence.state = "closed";
 }

@@ -1,104 +1,186 @@
-// The chosen inferlet: its source, the user's draft of it, and what it takes.
+// The inferlet in the editor. What is shown is what runs, and an edit makes it a draft.
 
 import { ask, request } from "./api.js";
 import * as fields from "./arguments.js";
-import { $, stored } from "./dom.js";
+import { $, link } from "./dom.js";
+import * as drafts from "./drafts.js";
 import * as editor from "./editor.js";
+import * as menu from "./menu.js";
 import * as problem from "./problem.js";
+import * as storage from "./storage.js";
 
-const menu = $("choice");
-let current = null;
+const NO_SOURCE = ["", "# A WebAssembly component, which has no source here.\n"];
+const NOT_KEPT = "This browser has no room for the draft, or keeps nothing. Download it.";
+
+/**
+ * It has a `choice`, a `filename`, its `source`, and whether it is `editable`. One of the daemon's
+ * has a `name`, and the `ref` and the `parameters` of that very version. A draft has an `origin`.
+ */
+export let current = null;
+let wanted = null; // The last choice to be opened.
 let opening = null;
 let descriptions = 0;
 let described = null; // The source that was last sent.
 
-export const filename = () => current?.filename;
-
 export async function start() {
-  const wanted = stored("localStorage", "choice") ?? menu.value;
-  const listing = list();
-  if (!wanted.startsWith("example:")) await listing;
-  if ([...menu.options].some((option) => option.value === wanted)) menu.value = wanted;
-  menu.onchange();
+  menu.listDrafts();
+  const listing = refresh();
+  const last = storage.read("choice", "sessionStorage") ?? storage.read("choice");
+  const opened = last && (await open(last, { quiet: true }));
+  if (!opened && !current && wanted === last) await open(menu.FIRST);
+  await listing;
+  if (current) $("choice").value = current.choice;
 }
 
-/** Sends the source if it is edited, brings the fields up to date, and gives what to run. */
+export function close() {
+  current = wanted = null;
+  descriptions++;
+  menu.clear();
+  editor.load("", true);
+  fields.open(null);
+  problem.clear();
+  $("notice").replaceChildren();
+}
+
+/** Resolves to whether it is shown. If not, the editor keeps what it has. */
+export function open(choice, { quiet, undoable } = {}) {
+  wanted = choice;
+  opening = fetchOne(choice).then(
+    (found) => wanted === choice && show(found, undoable),
+    (error) => {
+      if (wanted !== choice) return false;
+      if (!quiet) problem.show(error);
+      if (current) $("choice").value = current.choice;
+      return false;
+    },
+  );
+  return opening;
+}
+
+export function openNew(filename, source) {
+  wanted = drafts.newChoice();
+  show({ choice: wanted, filename, source, editable: true });
+  save();
+}
+
+/** Gives what to run. */
 export async function prepare(signal) {
-  const turn = ++descriptions;
   await opening;
-  if (!current) throw new Error("The inferlet could not be opened. Choose it again.");
-  const body = (described = editor.source());
-  const query = new URLSearchParams({ filename: current.filename });
-  const { ref, parameters } = await (current.path && body === current.original
-    ? ask("GET", current.path, { signal })
-    : ask("POST", `v1/inferlets?${query}`, { body, signal }));
+  if (current?.name) await refresh();
+  return describe(signal);
+}
+
+/** Sends the source unless the daemon has it, and brings the fields up to date. */
+async function describe(signal) {
+  const turn = ++descriptions;
+  if (!current) throw new Error("No inferlet is open. Choose one.");
+  const shown = { ...current };
+  const query = new URLSearchParams({ filename: shown.filename });
+  const body = (described = shown.source);
+  const { ref, parameters } = shown.ref
+    ? shown
+    : await ask("POST", `v1/inferlets?${query}`, { body, signal });
   if (turn === descriptions) fields.show(parameters);
-  return ref;
+  return { ...shown, ref };
 }
 
-async function list() {
-  try {
-    const { inferlets } = await ask("GET", "v1/inferlets");
-    const chosen = menu.value;
-    for (const group of [$("upload"), $("library")]) {
-      const own = inferlets.filter((inferlet) => inferlet.origin === group.id);
-      group.replaceChildren(...own.map(({ name }) => new Option(name, `name:${name}`)));
-      group.hidden = !own.length;
-    }
-    menu.value = chosen;
-  } catch (error) {
-    problem.show(error);
-  }
+/** Renews the menu, and says so if the daemon has another version by now. */
+async function refresh() {
+  const inferlets = await menu.listServed().catch(() => null);
+  if (!inferlets || !current?.name) return;
+  const newest = inferlets.find(({ name }) => name === current.name);
+  current.isOutdated = newest?.ref !== current.ref;
+  const again = link("Open the new one", () => open(current.choice));
+  const notice = newest
+    ? [`${current.name} has been replaced. This is the version before, and Run runs it. `, again]
+    : [`${current.name} has been removed. Download it to keep it.`];
+  $("notice").replaceChildren(...(current.isOutdated ? notice : []));
 }
 
-async function open(choice) {
+async function fetchOne(choice) {
   const [kind, name] = choice.split(":");
-  const path = kind === "name" && `v1/inferlets/${name}`;
-  const files = path
-    ? (await ask("GET", `${path}/source`)).files
-    : { [`${name}.py`]: await (await request("GET", `page/examples/${name}.py`)).text() };
-  if (choice !== menu.value) return;
-  const [[filename, original] = ["", "# A WebAssembly component, which has no source here.\n"]] =
-    Object.entries(files);
-  const editable = Object.keys(files).length === 1;
-  current = { choice, path, filename, original };
-  editor.load((editable && stored("localStorage", `draft ${choice}`)) || original, !editable);
-  $("revert").hidden = editor.source() === original;
+  if (kind === "draft") {
+    const draft = drafts.read(choice);
+    if (!draft) throw new Error("That draft has been discarded.");
+    return { ...draft, choice, editable: true };
+  }
+  if (kind === "example") {
+    const source = await (await request("GET", `page/examples/${name}.py`)).text();
+    return { choice, filename: `${name}.py`, source, editable: true };
+  }
+  const { ref, parameters } = await ask("GET", `v1/inferlets/${name}`);
+  const files = Object.entries((await ask("GET", `v1/inferlets/${ref}/source`)).files);
+  const [filename, source] = files[0] ?? NO_SOURCE;
+  return { choice, name, ref, parameters, filename, source, editable: files.length === 1 };
+}
+
+function show(inferlet, undoable) {
+  current = null; // So that this is not taken for an edit.
+  if (undoable && inferlet.editable) editor.replace(inferlet.source);
+  else editor.load(inferlet.source, !inferlet.editable);
+  current = { ...inferlet, source: editor.source() }; // The editor has its own line ends.
+  fields.open(current.choice);
+  problem.clear();
+  showChoice();
+  check();
+  return true;
+}
+
+function showChoice() {
+  const { choice, editable } = current;
+  for (const area of ["localStorage", "sessionStorage"]) storage.write("choice", choice, area);
+  $("choice").value = choice;
+  $("discard").hidden = !drafts.isDraft(choice);
+  $("save").disabled = $("download").disabled = !editable;
+  $("notice").replaceChildren();
+}
+
+function noteEdit() {
+  if (!current || editor.source() === current.source) return;
+  if (!drafts.isDraft(current.choice) || isChangedElsewhere()) becomeNewDraft();
+  current.source = editor.source();
+  save();
+}
+
+function isChangedElsewhere() {
+  const kept = drafts.isDraft(current.choice) && drafts.read(current.choice);
+  return kept && kept.source !== current.source;
+}
+
+function becomeNewDraft() {
+  const { choice, filename, source } = current;
+  const origin = drafts.isDraft(choice) ? current.origin : choice;
+  current = { choice: drafts.newChoice(), filename, source, origin, editable: true };
+  fields.copyTo(current.choice);
+}
+
+function save() {
+  const isKept = drafts.write(current);
+  menu.listDrafts();
+  showChoice();
+  if (!isKept) $("notice").replaceChildren(NOT_KEPT);
 }
 
 async function check() {
-  const turn = descriptions + 1;
-  const stale = () => turn !== descriptions;
+  const { source, filename } = current;
+  const isShown = () => source === current?.source;
   try {
-    await prepare();
-    if (!stale()) problem.clear();
+    await describe();
+    if (isShown()) problem.clear();
   } catch (error) {
-    if (!stale()) problem.show(error, filename());
+    if (isShown()) problem.show(error, filename);
   }
 }
 
-menu.onchange = () => {
-  stored("localStorage", "choice", menu.value);
-  current = null;
-  opening = open(menu.value).catch(problem.show);
-  opening.then(() => current && check());
-};
-$("source").addEventListener("input", () => {
-  if (!current) return;
-  const edited = editor.source() !== current.original;
-  stored("localStorage", `draft ${current.choice}`, edited ? editor.source() : null);
-  $("revert").hidden = !edited;
-});
+$("choice").onchange = () => open($("choice").value);
+$("source").addEventListener("input", noteEdit);
 // Not while typing: describing a file runs its top level.
-$("source").addEventListener("blur", () => current && editor.source() !== described && check());
-$("revert").onclick = () => {
-  editor.replace(current.original);
-  check();
-};
-// The new key may be another tenant's, with other uploads under the same names.
-addEventListener("keychange", async () => {
-  await list();
-  if (!menu.value) menu.selectedIndex = 0;
-  if (current && !current.path) check();
-  else menu.onchange();
+$("source").addEventListener("blur", () => current && current.source !== described && check());
+addEventListener("focus", () => current && refresh());
+// Another tab has edited this draft. Both texts stay.
+addEventListener("storage", () => {
+  if (!current) return;
+  if (!isChangedElsewhere()) return menu.listDrafts();
+  becomeNewDraft();
+  save();
 });

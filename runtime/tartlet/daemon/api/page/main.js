@@ -1,138 +1,32 @@
-// Runs the chosen inferlet, and hands its events to the panes.
+// Starts the page: follows the daemon's status, and runs or stops on the user's word.
 
-import { batches, request } from "./api.js";
-import * as fields from "./arguments.js";
+import * as account from "./account.js";
+import { ask } from "./api.js";
 import { $, setText } from "./dom.js";
-import { Forest } from "./forest.js";
+import "./files.js";
 import * as inferlet from "./inferlet.js";
-import { poll } from "./meters.js";
-import * as output from "./output.js";
-import * as problem from "./problem.js";
-import * as tree from "./tree.js";
+import * as meters from "./meters.js";
+import { clearPanes, Run } from "./run.js";
 
-const DRAW_MS = 80;
-const JSON_TYPE = "application/json";
+const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
 let running = null;
 
-class Run {
-  #connection = new AbortController();
-  #forest = new Forest();
-  #id = null;
-  #usage = null;
-  #ending = null;
-  #timer = null;
-  #stopped = false;
-  #inputOpen = true;
-  #sent = Promise.resolve();
-  #began = null; // Of the first work, and the time of the last event, by the run's clock.
-  #time = 0;
-
-  async execute() {
-    problem.clear();
-    showState("starting");
-    let filename;
-    try {
-      const { signal } = this.#connection;
-      const ref = await inferlet.prepare(signal).finally(() => (filename = inferlet.filename()));
-      const options = { inferlet: ref, model: $("model").value || null, stream: true, trace: true };
-      const body = `${JSON.stringify(options).slice(0, -1)}, "args": ${fields.read()}}`;
-      const response = await request("POST", "v1/runs", { body, type: JSON_TYPE, signal });
-      output.clear();
-      for await (const batch of batches(response)) {
-        batch.forEach((event) => this.#take(event));
-        this.#timer ??= setTimeout(() => this.#draw(), DRAW_MS);
-      }
-      if (!this.#ending) throw new Error("The connection closed before the run had ended.");
-      if (this.#ending.type === "error") throw this.#ending.value;
-      showState("done");
-    } catch (error) {
-      showState(this.#stopped ? "stopped" : "failed");
-      if (!this.#stopped) problem.show(error, filename);
-    }
-    this.#connection.abort();
-    this.#allowInput(false);
-    this.#forest.closeAll();
-    if (this.#id) this.#draw();
-  }
-
-  /** By its id where it has one, so that its last events still arrive. */
-  stop() {
-    this.#stopped = true;
-    const hangUp = () => this.#connection.abort();
-    if (this.#id) request("DELETE", `v1/runs/${this.#id}`).catch(hangUp);
-    else hangUp();
-  }
-
-  send(text) {
-    output.add("message", text);
-    output.flush();
-    this.#tell("POST", { body: JSON.stringify(text), type: JSON_TYPE });
-  }
-
-  endInput() {
-    this.#allowInput(false);
-    this.#tell("DELETE");
-  }
-
-  /** One request at a time, or a later one could arrive first. */
-  #tell(method, options) {
-    showState("running");
-    const send = () => request(method, `v1/runs/${this.#id}/input`, options);
-    this.#sent = this.#sent.then(send).catch(problem.show);
-  }
-
-  #take({ type, value }) {
-    if (type === "started") {
-      this.#id = value;
-      this.#allowInput(true);
-      showState("running");
-    } else if (type === "trace") {
-      this.#forest.add(value);
-      if (value.event === "begin") this.#began ??= value.time;
-      this.#time = value.time;
-    } else if (type === "receiving" && this.#inputOpen) {
-      showState("waiting", "waiting for a message");
-      if (document.activeElement === $("run")) $("message").focus();
-    } else if (type === "usage") {
-      this.#usage = value;
-    }
-    if (["output", "log", "result"].includes(type)) output.add(type, value);
-    if (["result", "error"].includes(type)) this.#ending = { type, value };
-  }
-
-  #allowInput(allowed) {
-    if (!allowed && $("input").contains(document.activeElement)) $("run").focus();
-    this.#inputOpen = allowed;
-    for (const control of $("input").elements) control.disabled = !allowed;
-  }
-
-  #draw() {
-    clearTimeout(this.#timer);
-    this.#timer = null;
-    output.flush();
-    tree.draw(this.#forest);
-    const usage = this.#usage;
-    const generated = usage?.generated_tokens ?? this.#forest.generated;
-    const seconds = this.#time - (this.#began ?? this.#time);
-    const facts = [
-      `run ${this.#id}`,
-      `${generated} generated`,
-      generated && seconds && !this.#forest.full && `${Math.round(generated / seconds)} tokens/s`,
-      usage && `${usage.computed_tokens} computed · ${usage.cached_tokens} cached`,
-    ];
-    setText($("usage"), facts.filter(Boolean).join(" · "));
+async function askForStatus() {
+  if (document.hidden && account.isKnown()) return meters.showGap();
+  try {
+    const status = await ask("GET", "v1/status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    meters.show(status);
+    account.setTenant(status.tenant);
+  } catch ({ name, message }) {
+    if (name === "TimeoutError") meters.showGap("The daemon hangs, or the way to it does.");
+    else if (name !== "AbortError") meters.showGap(message);
   }
 }
 
-function showState(name, text = name) {
-  $("state").className = name;
-  setText($("state"), text);
-}
-
-function showRunning(run) {
-  running = run;
-  document.body.classList.toggle("running", Boolean(run));
-  setText($("run-label"), run ? "Stop" : "Run");
+async function poll() {
+  await askForStatus();
+  setTimeout(poll, POLL_MS);
 }
 
 async function runOrStop() {
@@ -142,6 +36,23 @@ async function runOrStop() {
   showRunning(null);
 }
 
+function showRunning(run) {
+  running = run;
+  document.body.classList.toggle("running", Boolean(run));
+  setText($("run-label"), run ? "Stop" : "Run");
+}
+
+// Nothing of one tenant's stays for the next.
+addEventListener("tenant", ({ detail: tenant }) => {
+  running?.abandon();
+  clearPanes();
+  inferlet.close();
+  $("save-dialog").close();
+  document.querySelector("main").inert = tenant === null;
+  if (tenant !== null) inferlet.start();
+});
+addEventListener("keychange", askForStatus);
+
 $("run").onclick = runOrStop;
 $("arguments").onkeydown = ({ key, target }) => {
   if (key === "Enter" && target.tagName === "INPUT" && !running) runOrStop();
@@ -149,11 +60,13 @@ $("arguments").onkeydown = ({ key, target }) => {
 addEventListener(
   "keydown",
   (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !$("key-dialog").open) {
-      event.preventDefault();
-      event.stopPropagation();
-      if (!event.repeat) runOrStop();
-    }
+    const isShortcut = event.key === "Enter" && (event.ctrlKey || event.metaKey);
+    if (!isShortcut || document.querySelector("dialog[open], main[inert]")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (event.repeat) return;
+    if ($("input").contains(event.target)) $("input").requestSubmit();
+    else runOrStop();
   },
   { capture: true },
 );
@@ -165,4 +78,3 @@ $("input").onsubmit = (event) => {
 $("end-input").onclick = () => running.endInput();
 
 poll();
-inferlet.start();

@@ -1,38 +1,41 @@
-// The header: the served models, and the chosen one's pages and speed.
+// The header: the daemon's state, the served models, and the chosen one's pages and speed.
 
-import { ask } from "./api.js";
 import { $, setText, span } from "./dom.js";
 
-const POLL_MS = 1000;
 const POINTS = 61;
+const STATES = {
+  loading: "The model is loading.",
+  unresponsive: "The model hangs. The daemon will restart it, and runs wait for that.",
+  restarting: "The model is restarting. Runs wait for it.",
+};
 let speeds = [];
 let last = null;
 
-export async function poll() {
-  try {
-    if (document.hidden) last = null;
-    else show((await ask("GET", "v1/status", { quiet: true })).models);
-  } catch (error) {
-    setText($("health"), error.message);
-    last = null;
-  }
-  setTimeout(poll, POLL_MS);
-}
-
-function show(models) {
+export function show(status) {
   const menu = $("model");
-  const names = models.map((model) => model.name);
+  const names = status.models.map((model) => model.name);
   if (String(names) !== String([...menu.options].map((option) => option.value))) {
     const short = (name) => name.split("/").findLast(Boolean);
     menu.replaceChildren(...names.map((name) => new Option(short(name), name)));
   }
-  const model = models[menu.selectedIndex] ?? { state: "missing" };
-  const trouble = model.error?.message ?? `The model is ${model.state}.`;
-  setText($("health"), model.state === "ready" ? "" : trouble);
+  const model = status.models[menu.selectedIndex] ?? { state: "missing" };
+  setText($("health"), trouble(status, model));
   if (model.pages) {
     showPages(model.pages);
     showSpeed(model);
   }
+}
+
+/** In place of a status. */
+export function showGap(reason = "") {
+  setText($("health"), reason);
+  last = null;
+}
+
+function trouble({ draining, workers }, { state, error }) {
+  if (draining) return "The daemon is draining: it lets its runs end, and takes no new ones.";
+  if (state !== "ready") return STATES[state] ?? error?.message ?? `The model is ${state}.`;
+  return workers.length ? "" : "The sandbox's workers are restarting.";
 }
 
 function showPages(pages) {

@@ -1,6 +1,7 @@
 // What a run emits, prints and returns.
 
 import { $, span } from "./dom.js";
+import { indented, inLine } from "./json.js";
 
 const MAX_CHARACTERS = 200_000; // The newest stay: laying out megabytes would stall the page.
 const MAX_BLOCKS = 2000;
@@ -11,25 +12,21 @@ let size = 0;
 
 export function clear() {
   pane.replaceChildren();
-  [pending, streamed, size] = [[], "", 0];
+  pending = [];
+  streamed = "";
+  size = 0;
 }
 
-/** `type` is an event's, or `message` for what the user sent. It is shown at the next `flush`. */
-export function add(type, value) {
+/** An event, or a `message` that the user has sent. It is shown at the next `flush`. */
+export function add({ type, value, json }) {
   const isText = typeof value === "string";
   if (type === "result" && (value === null || value === streamed)) return;
   if (type === "output" && isText) streamed += value;
-  const text = isText ? value : type === "result" ? indented(value) : JSON.stringify(value);
+  const text = isText ? value : type === "result" ? indented(json) : inLine(json);
   const kind = isText ? type : `${type} json`;
   const last = pending.at(-1);
   if (flows(kind) && last?.kind === kind) last.text += text;
   else pending.push({ kind, text });
-}
-
-/** A list of numbers, such as tokens, stays on one line. */
-function indented(value) {
-  const inline = (_, numbers) => `[${numbers.trim().replace(/\s+/g, " ")}]`;
-  return JSON.stringify(value, null, 2).replace(/\[\n([-+\de.,\s]+)\]/g, inline);
 }
 
 const flows = (kind) => kind === "output" || kind === "log";

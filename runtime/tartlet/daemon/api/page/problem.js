@@ -8,7 +8,8 @@ export function clear() {
   editor.mark(0);
 }
 
-export function show({ message, traceback = "" }, filename) {
+export function show({ name, message, traceback = "" }, filename) {
+  if (name === "AbortError") return;
   const numbers = [];
   const linked = (text) =>
     text.split(/(?<=\n)/).flatMap((line) => {

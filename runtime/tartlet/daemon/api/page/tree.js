@@ -1,101 +1,139 @@
-// Draws a Forest. Rows are kept between drawings, so that focus and selections stay.
+// Draws branches. Rows and tokens are kept between drawings, so that selections stay.
 
-import { $, count, element, link, setText, span } from "./dom.js";
+import { $, count, element, link, setText, short, span } from "./dom.js";
 
 const HEAD = 24; // The tokens that stay at each end of a long branch.
 const TAIL = 96;
+const STRIDE = 32; // By so many the part between them grows, or each new token would move all.
+const TINTS = 5;
 const ORIGINS = { join: "joined", load: "loaded", take: "taken", compact: "compacted" };
-let rows = new Map();
-let drawn = null;
 
-export function draw(forest) {
-  if (forest !== drawn) rows = new Map();
-  drawn = forest;
-  const { top, depth, omitted } = forest.branches();
-  const before = rows;
-  rows = new Map();
-  place($("tree"), top, before);
-  $("tree").style.setProperty("--indent", `${Math.max(10, Math.min(26, 260 / depth))}px`);
-  const notes = [
-    forest.sequences.size && count(forest.sequences.size, "sequence"),
-    omitted && `${count(omitted, "older end")} left out`,
-    forest.full && "the trace is full, and ends here",
-  ];
-  setText($("tree-note"), notes.filter(Boolean).join(" · "));
+export class Tree {
+  rows = new Map(); // Those in view, in their order.
+  #redraw;
+
+  /** `redraw` is for when the user folds or expands a row. */
+  constructor(redraw) {
+    this.#redraw = redraw;
+  }
+
+  draw({ top, depth }, measure) {
+    const before = this.rows;
+    this.rows = new Map();
+    const place = (list, branches) => {
+      const items = branches.map((branch) => {
+        const row = before.get(branch.id) ?? new Row(this.#redraw);
+        this.rows.set(branch.id, row);
+        row.update(branch, measure);
+        place(row.list, row.folded ? [] : branch.children);
+        return row.item;
+      });
+      setChildren(list, items);
+    };
+    place($("tree"), top);
+    $("tree").style.setProperty("--indent", `${Math.max(10, Math.min(26, 260 / depth))}px`);
+  }
 }
 
-function place(list, branches, before) {
-  const items = branches.map((branch) => {
-    const row = before.get(branch.id) ?? new Row();
-    rows.set(branch.id, row);
-    row.update(branch);
-    place(row.list, row.folded ? [] : branch.children, before);
-    return row.item;
-  });
-  for (const old of [...list.children]) if (!items.includes(old)) old.remove();
-  items.forEach(
-    (item, at) => list.children[at] === item || list.insertBefore(item, list.children[at]),
-  );
+/** Moves as few as it can. */
+function setChildren(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const old of [...parent.childNodes]) if (!wanted.has(old)) old.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
 }
 
 class Row {
+  branch = null;
+  tokens = []; // Those in view.
   folded = false;
   #whole = false;
-  #shape = "";
-  #dot = element("button", { className: "dot", onclick: () => this.#fold() });
-  #text = element("span", { className: "text", tabIndex: -1 });
+  #marked = "";
+  #dot = element("button", { className: "dot", tabIndex: -1 });
+  #text = span("text");
+  #more = link("", null);
+  #marks = span("marks");
   #who = span("who");
-  #row = element("div", {}, this.#dot, this.#text, this.#who);
+  element = element("div", {}, this.#dot, this.#text, span("facts", this.#marks, this.#who));
   list = element("ul");
-  item = element("li", {}, this.#row, this.list);
+  item = element("li", {}, this.element, this.list);
 
-  update({ parts, owner, length, atTip, children }) {
-    const state = atTip ? owner.state : "closed";
-    const origin = ORIGINS[owner.origin] ?? "";
-    this.#row.className = `row ${state}`;
+  constructor(redraw) {
+    this.element.row = this;
+    this.#more.tabIndex = -1;
+    this.fold = this.#dot.onclick = () => {
+      this.folded = !this.folded && this.branch.children.length > 0;
+      redraw();
+    };
+    this.expand = this.#more.onclick = () => {
+      this.#whole = true;
+      redraw();
+    };
+  }
+
+  update(branch, measure) {
+    this.branch = branch;
+    const { last, children, wins } = branch;
+    const { owner, title } = last;
+    const state = owner?.tip === last ? owner.state : "closed";
+    setClass(this.element, `row ${title ? "child" : state}`);
+    setClass(this.item, wins ? "wins" : "");
     this.#dot.disabled = !children.length;
     this.#dot.ariaExpanded = children.length ? String(!this.folded) : null;
-    this.#dot.ariaLabel = this.#dot.title = `Sequence ${owner.number}${atTip ? `, ${state}` : ""}`;
-    setText(this.#who, `${origin} #${owner.number} · ${count(length, "token")}`);
-    const shape = `${this.#whole} ${parts.map((part) => part.kind + part.texts.length)}`;
-    if (shape !== this.#shape) this.#text.replaceChildren(this.#pieces(parts));
-    this.#shape = shape;
+    this.#dot.ariaLabel = title ?? `Sequence ${owner.number}, ${state}`;
+    if (title) return setText(this.#text, title);
+    this.#showTokens(measure);
+    this.#showMarks([...last.marks.values()]);
+    setText(this.#who, this.#facts().filter(Boolean).join(" · "));
   }
 
-  #pieces(parts) {
-    const total = parts.reduce((sum, part) => sum + part.texts.length, 0);
-    const pieces = new DocumentFragment();
-    const add = (from, to) => {
-      for (const { kind, texts } of parts) {
-        const text = texts.slice(Math.max(0, from), Math.max(0, to)).join("");
-        const shown = text.replaceAll("\n", "↵\u200b");
-        if (text) pieces.append(kind === "gone" ? element("del", {}, shown) : span(kind, shown));
-        from -= texts.length;
-        to -= texts.length;
-      }
-    };
-    if (this.#whole || total < 2 * HEAD + TAIL) {
-      add(0, total);
-    } else {
-      add(0, HEAD);
-      pieces.append(
-        " ",
-        link(`… ${total - HEAD - TAIL} more tokens …`, () => this.#expand()),
-        " ",
-      );
-      add(total - TAIL, total);
-    }
-    return pieces;
+  /** As it is read aloud. */
+  get summary() {
+    const chosen = this.branch.wins && "On the chosen path";
+    return [chosen, this.#marks.textContent, this.#who.textContent].filter(Boolean).join(". ");
   }
 
-  #fold() {
-    this.folded = !this.folded;
-    draw(drawn);
+  #facts() {
+    const { last, logprob } = this.branch;
+    const isKnown = logprob !== null && !Number.isNaN(logprob);
+    const name = `${ORIGINS[last.owner.origin] ?? ""} #${last.owner.number}`.trim();
+    return [isKnown && `log p ${short(logprob)}`, count(last.end, "token"), name];
   }
 
-  #expand() {
-    this.#whole = true;
-    this.#text.focus();
-    draw(drawn);
+  #showTokens(measure) {
+    const all = this.branch.tokens;
+    const strides = this.#whole ? 0 : Math.floor((all.length - HEAD - TAIL) / STRIDE);
+    const hidden = Math.max(0, strides * STRIDE);
+    this.tokens = all.toSpliced(HEAD, hidden);
+    const nodes = this.tokens.map((token) => nodeOf(token, measure));
+    if (hidden) nodes.splice(HEAD, 0, this.#more);
+    setText(this.#more, `… ${hidden} more tokens …`);
+    setChildren(this.#text, nodes);
   }
+
+  #showMarks(marks) {
+    if (this.#marked === (this.#marked = JSON.stringify(marks))) return;
+    const badges = marks.map(({ label, score, chosen }) => {
+      const scored =
+        score !== undefined && `score ${typeof score === "number" ? short(score) : score}`;
+      const words = [chosen && "✓ chosen", label, scored].filter(Boolean);
+      return words.length ? span(chosen ? "mark chosen" : "mark", words.join(" · ")) : "";
+    });
+    this.#marks.replaceChildren(...badges);
+  }
+}
+
+function nodeOf(token, measure) {
+  token.node ??= Object.assign(span("", token.text.replaceAll("\n", "↵\u200b")), { token });
+  const tint = Math.round(TINTS * measure.tint(token));
+  const look = token.gone ? "gone" : `${token.kind} tint-${tint}`;
+  if (token.look !== look) token.node.className = token.look = look;
+  return token.node;
+}
+
+function setClass(node, name) {
+  if (node.className !== name) node.className = name;
 }
