@@ -166,3 +166,44 @@ def test_a_context_that_is_forked_at_every_token_holds_few_states():
         driver.append(sequence, [7])
         assert driver.engine.status().states.in_use <= 2
     assert driver.engine.scheduler.computed_tokens <= 20 + 2 * 60
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_gets_the_slots_that_its_tenants_quota_has_just_freed(overlap):
+    driver = start((3, 0), overlap=overlap)
+    run = driver.open_run(tenant="a", most_pages=18)
+    for n in range(3):
+        driver.finish(driver.forward(driver.create([n], run=run)))
+    driver.engine.scheduler.tenants["a"].pages.limit = 4  # As if its pages had grown.
+    (result,) = driver.finish(driver.generate(driver.create([9], run=run), 2))
+    assert result.tokens == expected([9], 2)
+
+
+def test_states_that_are_loaded_count_toward_a_tenants_quota():
+    driver = start()
+    state = {"tokens": PROMPT[:10], "positions": range(10)}
+    driver.finish(driver.forward(driver.create(PROMPT[:10]), save={"path": "a", "state": state}))
+    run = driver.open_run(tenant="a", most_pages=24)
+    for _ in range(12):
+        computed(driver, driver.forward(driver.create(run=run), load={"path": "a"}))
+    assert 0 < driver.engine.status(tenants=True).tenants["a"].states_in_use <= 3 + 1
+
+
+def test_the_states_of_shares_count_toward_their_limit():
+    driver = start()
+    kinds = []
+    for n in range(4):
+        order = {"name": str(n), "seconds": 60, "most_pages": 12}
+        (result,) = driver.finish(driver.forward(driver.create([n, n]), share=order))
+        kinds.append(result.error.kind)
+    assert kinds == ["", "", "", "limit-exceeded"]
+
+
+def test_a_state_of_old_weights_stays_out_of_the_cache_though_its_page_has_no_kv():
+    driver = start()
+    driver.finish(driver.forward(parent := driver.create(PROMPT[:5])))
+    driver.append(fork := driver.fork(parent, 5), PROMPT[5:20])
+    requests = [driver.forward(each) for each in (driver.create(PROMPT[:20]), fork)]
+    driver.engine.scheduler.note_new_weights(1)
+    driver.finish(*requests)
+    assert driver.connection.sequences[fork][0].is_stale

@@ -284,6 +284,13 @@ def test_the_sample_of_a_snapshot_with_states_opens_and_states_count_for_a_guest
         with refused("limit-exceeded", "--guest-tokens", "state counts as"):
             return [await Context().append([n]).prefill() for n in range(12)]  # The pages fit.
 
+    async def go_back():
+        context = await Context().append(range(16)).prefill()
+        forks = [context.fork() for _ in range(12)]
+        with refused("limit-exceeded", "--guest-tokens", "state counts as"):
+            for length, fork in enumerate(forks, 2):
+                await fork.truncate(length).next()
+
     sample = TESTS / "data/snapshot-2"
     (folder := tmp_path / "data/snapshots/default").mkdir(parents=True)
     shutil.copy(sample / "states.safetensors", folder)
@@ -295,3 +302,4 @@ def test_the_sample_of_a_snapshot_with_states_opens_and_states_count_for_a_guest
         assert guest(load) == [pytest.approx(pair, abs=1e-3) for pair in expected]
         assert guest.usage["computed_tokens"] == 1
         guest(hoard)
+        guest(go_back)

@@ -266,6 +266,7 @@ class Moves:
         assert sequence.trail
         states = sequence.trail.states
         states.begin_step()  # None is being planned.
+        states.keep_to_quota(sequence.owner, lambda _: False)
         slot = states.take_slot(lambda _: False)
         assert slot
         checkpoint = sequence.trail.hold(sequence.pages, data.state_index)

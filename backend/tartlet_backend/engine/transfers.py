@@ -231,6 +231,11 @@ def _check_shares(others: list[Shared], new: Sequence, size: int, most_pages: in
     if size + sum(shared.size for shared in others) > MAX_STATE_BYTES:
         limit = f"{MAX_STATE_BYTES >> 20} MiB of tokens, notes and arrays"
         raise TartletError("limit-exceeded", f"a tenant's shares may have {limit}. {advice}")
-    if 0 < most_pages < len(set().union(*(sequence.pages for sequence in sequences)) - {GAP}):
+    pages = len(set().union(*(sequence.pages for sequence in sequences)) - {GAP})
+    # As for a run, the newest state counts only from the next call on.
+    state_pages = new.pool.states.pages_each if new.pool.states else 0
+    if 0 < most_pages < pages + len(others) * state_pages:
         limit = f"{most_pages * PAGE_SIZE:,} tokens (--guest-tokens)"
+        if state_pages:
+            limit += f", and each one's state counts as {state_pages * PAGE_SIZE:,}"
         raise TartletError("limit-exceeded", f"a tenant's shares may hold {limit}. {advice}")

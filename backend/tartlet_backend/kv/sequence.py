@@ -11,7 +11,7 @@ from tartlet_backend.kv.owner import Owner
 from tartlet_backend.kv.page import GAP, Extra, Page
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.standing import Standing
-from tartlet_backend.kv.trail import Trail
+from tartlet_backend.kv.trail import Trail, nearest
 from tartlet_backend.plan import Variant
 from tartlet_backend.protocol import EMBEDDED
 from tartlet_backend.protocol.layout import PAGE_SIZE, Layout
@@ -378,8 +378,10 @@ def note_new_weights(sequences: Collection[Sequence]) -> None:
     """After the prefix cache has been cleared."""
     for sequence in sequences:
         has_kv = any(page.computed or page.source for page in sequence.pages)
+        # A page that a fork has traded for the cache's may have a state, and no KV yet.
+        has_state = sequence.trail and nearest(sequence.pages, len(sequence))[1]
         # A job that it awaits may hold KV of the old weights for it.
-        sequence.is_stale |= has_kv or not sequence.is_plain
+        sequence.is_stale |= has_kv or bool(has_state) or not sequence.is_plain
         sequence._path = []
     # A stale one may yet compute these on top of its old KV.
     tainted = {page for sequence in sequences if sequence.is_stale for page in sequence.pages}

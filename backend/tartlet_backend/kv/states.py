@@ -118,12 +118,15 @@ class States:
         self.note_use(checkpoint)
 
     def keep_to_quota(self, owner: Owner, is_needed: IsNeeded) -> None:
-        """Empties idle states of a tenant that is over its quota."""
+        """Empties idle states of a tenant that is over its quota. Their slots are free at once."""
         count = len(owner.states) + len(owner.swapped_states)
         excess = count - max(0, owner.limit - owner.held) // self.pages_each
         for checkpoint in [*owner.swapped_states, *owner.states] if excess > 0 else ():
             if excess > 0 and not is_needed(checkpoint):
-                self.empty(checkpoint)
+                if checkpoint.slot == NOWHERE:
+                    self._free_swap_slot(checkpoint)
+                else:
+                    self.free.append(self._vacate(checkpoint))
                 excess -= 1
 
     def _swap_out(self, checkpoint: Checkpoint, is_needed: IsNeeded) -> None:

@@ -65,7 +65,7 @@ def explaining_memory(device: torch.device) -> Iterator[None]:
             raise
         raise ModelError(
             f"it does not fit in the memory of {device} with its KV pool. "
-            "Lower --kv-tokens, or choose a smaller model."
+            "Lower --kv-tokens or any --states, or choose a smaller model."
         ) from error
 
 

@@ -52,7 +52,7 @@ class HeldLayout(Layout):
         super().__init__()
         self.holdings = holdings
         self.held: list[Held | None] = []  # None for a gap.
-        self._state: Held | None = None  # Forks share it until they grow.
+        self._state: Held | None = None  # Forks share it until they grow or go back.
 
     def copy(self) -> "HeldLayout":
         other = HeldLayout(self.holdings)
@@ -66,6 +66,8 @@ class HeldLayout(Layout):
     def check_room(self, tokens: int) -> None:
         if tokens:  # A shared last page or state counts anew only from the next call on.
             self.holdings.check_room(max(0, -((self.free_in_last_page() - tokens) // PAGE_SIZE)))
+        elif self.holdings.state_pages:  # Only `truncate` leaves it further over the limit.
+            self.holdings.check_room(-1 - self.holdings.state_pages)
 
     def grow(self, count: int) -> None:
         if count and self.free_in_last_page():  # If the page is shared, the backend copies it.
@@ -75,14 +77,14 @@ class HeldLayout(Layout):
         super().grow(count)
 
     def truncate(self, length: int) -> None:
+        if length < len(self) and self.holdings.state_pages:
+            self._state = Held(self.holdings, self.holdings.state_pages) if length else None
         super().truncate(length)
-        if not length:
-            self._state = None
 
     def fill_in(self, starts: list[int], visible: list[int]) -> None:
         """For an empty one."""
         self.holdings.check_room(len(visible) - visible.count(0) + self.holdings.state_pages)
-        self._state = Held(self.holdings, self.holdings.state_pages)
+        self._state = Held(self.holdings, self.holdings.state_pages) if visible else None
         self.starts = starts
         self.visible = visible
         self.held = [Held(self.holdings) if bits else None for bits in visible]
