@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import subprocess
 from collections import Counter, defaultdict
@@ -9,6 +10,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import reference
+from inside import refused
 from stack import TARTLET, cli
 from tartlet_sdk import Context, Sampler, emit, receive
 
@@ -166,3 +168,47 @@ def test_an_interrupted_run_leaves_its_timeline(client, tmp_path, number):
         assert (
             dict(slices(json.loads(text))["sequence 5"])["generation"]["outcome"] == "interrupted"
         )
+
+
+def test_a_trace_of_tokens_has_their_details_and_the_guest_sees_nothing_of_it(guest, llama):
+    async def main():
+        context = Context().append([5, 6, 7])
+        reply = await context.generate(3, sampler=Sampler(seed=1), ignore_eos=True, top=2)
+        *_, (second, _) = top = await context.next(top=2)
+        with context.fork().append([second]) as picked:
+            steps = await picked.read([20, 21])
+        await context.fork().append([top[0][0] + 1]).prefill()
+        (readout,) = await context.forward([9], sampler=Sampler(0))
+        picked.annotate(label="x" * 300, score=float("-inf")).annotate(chosen=True)
+        with refused("invalid-argument", "score"):
+            context.annotate(score="high")
+        return repr([reply.steps, top, steps, readout]), picked.tokens
+
+    plain = guest(main)
+    guest.client = guest.client.options(trace="tokens")
+    run = guest.launch(main)
+    records = [event["value"] for event in run.events() if event["type"] == "trace"]
+    assert re.sub(r"\.\d+", "", run.result()[0]) == re.sub(r"\.\d+", "", plain[0])
+    tokens = plain[1]
+    details = [each for record in records for each in record.get("details", [])]
+    assert [each.get("picked") for each in details] == [None] * 3 + [True] + [None] * 2
+    rows = reference.logprobs(llama, tokens)[2:-1]
+    for each, row, token in zip(details, rows, tokens[3:], strict=True):
+        expected = [row[token], -(row.exp() * row)[:310].sum(), *row[:310].topk(5).values]
+        found = [each["logprob"], each["entropy"], *(logprob for _, logprob in each["top"])]
+        assert found == pytest.approx(list(map(float, expected)), abs=1e-3)
+    marks = [dict(record, time=0) for record in records if record["event"] == "annotate"]
+    mark = {"event": "annotate", "time": 0, "sequence": 2}
+    assert marks == [mark | {"label": "x" * 200, "score": "-inf"}, mark | {"chosen": True}]
+
+
+@pytest.mark.parametrize(
+    "name", ["best-of-n", "deepconf", "mcts", "self-consistency", "smc", "tree-of-thought"]
+)
+def test_a_search_marks_the_branch_that_it_returns(client, name):
+    more = {"pattern": "[a-f]{3}"} if name == "smc" else {}
+    run = client.options(trace=True).launch(name, prompt="hi", n=4, max_tokens=6, seed=2, **more)
+    records = [event["value"] for event in run.events() if event["type"] == "trace"]
+    answer = run.result() if name == "best-of-n" else run.result()["text"]
+    chosen = [replay(records)[record["sequence"]] for record in records if record.get("chosen")]
+    assert chosen and all(answer.rstrip("\ufffd") in "".join(texts) for texts in chosen)

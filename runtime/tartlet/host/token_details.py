@@ -67,7 +67,7 @@ class DetailedRequest:
             "top": [[self._text(token), _short(logprob)] for token, logprob in top[:ALTERNATIVES]],
         }
         recorded = progress.effects[number].records if progress.effects else {}
-        records = dict(_record(key, recorded[key]) for key in sorted(recorded))
+        records = dict(sorted(map(_record, recorded, recorded.values())))
         return Reading(distribution, records and {"records": records}, logprobs, sample, offered)
 
     def _text(self, token: int) -> str:

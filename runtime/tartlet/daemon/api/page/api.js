@@ -3,32 +3,30 @@
 import * as storage from "./storage.js";
 
 let key = storage.raw("key", "sessionStorage");
-let withThisKey = new AbortController();
 
 export const hasKey = () => Boolean(key);
 
-/** Ends all requests under way, so that no answer for one key is shown under another. */
 export function setKey(given) {
   key = given;
   storage.setRaw("key", key, "sessionStorage");
-  withThisKey.abort();
-  withThisKey = new AbortController();
 }
 
 /** After a 401, the window also gets the event "refused". */
 export async function request(method, path, { type, body, signal } = {}) {
+  const sent = key;
   const headers = {
-    ...(key && { Authorization: `Bearer ${key}` }),
+    ...(sent && { Authorization: `Bearer ${sent}` }),
     ...(type && { "Content-Type": type }),
   };
-  signal = AbortSignal.any([withThisKey.signal, signal ?? withThisKey.signal]);
   const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
-    throw signal.aborted ? error : new Error("The daemon doesn't answer. It may be restarting.");
+    throw signal?.aborted ? error : new Error("The daemon doesn't answer. It may be restarting.");
   });
   if (response.ok) return response;
+  if (response.status === 401) {
+    if (sent === key) dispatchEvent(new Event("refused"));
+    throw new Error("This daemon needs a key.");
+  }
   const { error } = await response.json().catch(() => ({}));
-  if (response.status === 401 && !signal.aborted) dispatchEvent(new Event("refused"));
-  signal.throwIfAborted();
   throw Object.assign(new Error(`The daemon answered HTTP ${response.status}.`), error);
 }
 

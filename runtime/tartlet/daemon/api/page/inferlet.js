@@ -32,16 +32,6 @@ export async function start() {
   if (current) $("choice").value = current.choice;
 }
 
-export function close() {
-  current = wanted = null;
-  descriptions++;
-  menu.clear();
-  editor.load("", true);
-  fields.open(null);
-  problem.clear();
-  $("notice").replaceChildren();
-}
-
 /** Resolves to whether it is shown. If not, the editor keeps what it has. */
 export function open(choice, { quiet, undoable } = {}) {
   wanted = choice;

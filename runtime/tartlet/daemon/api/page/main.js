@@ -6,7 +6,7 @@ import { $, setText } from "./dom.js";
 import "./files.js";
 import * as inferlet from "./inferlet.js";
 import * as meters from "./meters.js";
-import { clearPanes, Run } from "./run.js";
+import { Run } from "./run.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
@@ -17,10 +17,12 @@ async function askForStatus() {
   try {
     const status = await ask("GET", "v1/status", { signal: AbortSignal.timeout(PATIENCE_MS) });
     meters.show(status);
+    const isFirst = !account.isKnown();
     account.setTenant(status.tenant);
+    document.querySelector("main").inert = false;
+    if (isFirst) inferlet.start();
   } catch ({ name, message }) {
-    if (name === "TimeoutError") meters.showGap("The daemon hangs, or the way to it does.");
-    else if (name !== "AbortError") meters.showGap(message);
+    meters.showGap(name === "TimeoutError" ? "The daemon hangs, or the way to it does." : message);
   }
 }
 
@@ -42,15 +44,6 @@ function showRunning(run) {
   setText($("run-label"), run ? "Stop" : "Run");
 }
 
-// Nothing of one tenant's stays for the next.
-addEventListener("tenant", ({ detail: tenant }) => {
-  running?.abandon();
-  clearPanes();
-  inferlet.close();
-  $("save-dialog").close();
-  document.querySelector("main").inert = tenant === null;
-  if (tenant !== null) inferlet.start();
-});
 addEventListener("keychange", askForStatus);
 
 $("run").onclick = runOrStop;

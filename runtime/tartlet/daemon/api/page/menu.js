@@ -29,11 +29,6 @@ export function listDrafts() {
   );
 }
 
-export function clear() {
-  fill("upload", []);
-  fill("drafts", []);
-}
-
 function fill(id, entries) {
   const group = $(id);
   const shown = [...group.children].map((option) => [option.textContent, option.value]);

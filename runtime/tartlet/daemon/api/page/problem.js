@@ -8,8 +8,7 @@ export function clear() {
   editor.mark(0);
 }
 
-export function show({ name, message, traceback = "" }, filename) {
-  if (name === "AbortError") return;
+export function show({ message, traceback = "" }, filename) {
   const numbers = [];
   const linked = (text) =>
     text.split(/(?<=\n)/).flatMap((line) => {

@@ -25,7 +25,6 @@ export class Run {
   #timer = null;
   #pause = DRAW_MS;
   #stopped = false;
-  #abandoned = false;
   #inputOpen = true;
   #sent = Promise.resolve();
 
@@ -44,7 +43,6 @@ export class Run {
       $("as-code").hidden = false;
       $("as-code").onclick = () => snippets.show(order);
       for await (const batch of batches(response)) {
-        if (this.#abandoned) break;
         batch.forEach((event) => this.#take(event));
         this.#timer ??= setTimeout(() => this.#draw(), this.#pause);
       }
@@ -52,7 +50,6 @@ export class Run {
       if (this.#ending.type === "error") throw this.#ending.value;
       showState("done");
     } catch (error) {
-      if (this.#abandoned) return;
       showState(this.#stopped ? "stopped" : "failed");
       // Its lines are those of the source that has run.
       const isShown = !launched || launched.source === inferlet.current?.source;
@@ -72,15 +69,6 @@ export class Run {
     const hangUp = () => this.#connection.abort();
     if (this.#id) request("DELETE", `v1/runs/${this.#id}`).catch(hangUp);
     else hangUp();
-  }
-
-  /** Nothing more of it is shown. */
-  abandon() {
-    this.#abandoned = true;
-    this.#ending = null;
-    this.#connection.abort();
-    this.#allowInput(false);
-    clearTimeout(this.#timer);
   }
 
   send(text) {
@@ -146,17 +134,6 @@ export class Run {
     setText($("usage"), facts.filter(Boolean).join(" · "));
     this.#pause = Math.max(DRAW_MS, (performance.now() - began) / DRAWING_SHARE);
   }
-}
-
-/** Of the last run. */
-export function clearPanes() {
-  output.clear();
-  inspector.draw(new Forest());
-  snippets.clear();
-  showState("");
-  setText($("usage"), "");
-  $("as-code").hidden = true;
-  $("message").value = "";
 }
 
 function showState(name, text = name) {

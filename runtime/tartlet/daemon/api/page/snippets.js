@@ -28,12 +28,6 @@ export function show({ inferlet, model, args }) {
   showDialog($("code-dialog"));
 }
 
-export function clear() {
-  $("code-dialog").close();
-  for (const area of $("code-dialog").querySelectorAll("textarea")) area.value = "";
-  setText($("code-download"), "");
-}
-
 function curl({ file, filename, ref, target, model, args }) {
   const key = hasKey() ? ['-H "Authorization: Bearer $TARTLET_API_KEY"'] : [];
   const post = (path, ...more) =>

@@ -2,9 +2,9 @@
 
 let prefix = null;
 
-/** With null, nothing is read or kept. */
+/** Until then, nothing is read or kept. */
 export function belongTo(tenant) {
-  prefix = tenant === null ? null : `tenant ${JSON.stringify(tenant)} `;
+  prefix = `tenant ${JSON.stringify(tenant)} `;
 }
 
 export const read = (name, area) => prefix && JSON.parse(raw(prefix + name, area) ?? "null");
@@ -19,6 +19,7 @@ export const namesAfter = (start) => (prefix ? rawNamesAfter(prefix + start) : [
 export function forgetAll() {
   for (const name of namesAfter("")) write(name, null);
   write("choice", null, "sessionStorage");
+  prefix = null;
 }
 
 // These belong to no tenant. Storage may be full, or forbidden.
