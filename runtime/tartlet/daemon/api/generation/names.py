@@ -9,6 +9,7 @@ from tartlet.daemon.core import Daemon
 from tartlet.errors import TartletError
 from tartlet.naming import find_model
 
+DEFAULT = "default"  # The first model, unless a model or an adapter has this name.
 Fitting = list[tuple[str, str]]  # Each model with each adapter that fits it.
 
 
@@ -84,7 +85,17 @@ def _split_adapted(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, st
     for ref, rest in _cuts(name):
         if found := _with_adapter(daemon, rest, fitting):
             return ref, *found
-    return ref, find_model(rest, list(daemon.backends)), None
+    return ref, _model_or_default(daemon, rest), None
+
+
+def _model_or_default(daemon: Daemon, name: str) -> str:
+    served = list(daemon.backends)
+    try:
+        return find_model(name, served)
+    except TartletError:
+        if name != DEFAULT:
+            raise
+        return find_model(None, served)
 
 
 def _with_adapter(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, str] | None:
@@ -96,7 +107,7 @@ def _with_adapter(daemon: Daemon, name: str, fitting: Fitting) -> tuple[str, str
             raise BadParameter("model", message)
         return (models[0], adapter) if models else None
     try:
-        model = find_model(base, list(daemon.backends))
+        model = _model_or_default(daemon, base)
     except TartletError:
         return None
     if model not in models:
