@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz soak bench bench-gpu bench-features lm-eval proto
+.PHONY: swagger-ui demo test lint fuzz soak bench bench-gpu bench-features lm-eval proto
 
 demo: .venv/installed
 	$(BIN)/tartlet run chat --prompt "In three sentences: why is the sky blue?"
@@ -70,3 +70,11 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@ .venv/installed
+
+SWAGGER_UI = runtime/tartlet/daemon/api/reference/viewer/swagger-ui
+
+# Renews the viewer of /docs with the unchanged files of its newest release.
+swagger-ui:
+	cd $(SWAGGER_UI) && archive=$$(npm pack --silent swagger-ui-dist) && \
+	tar xzf $$archive --strip-components=1 $(addprefix package/,LICENSE NOTICE package.json \
+		swagger-ui.css swagger-ui-bundle.js swagger-ui-bundle.js.LICENSE.txt) && rm $$archive

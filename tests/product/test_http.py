@@ -91,7 +91,7 @@ def test_status_health_and_the_openapi_page(http, llama):
     assert model["name"] == str(llama) and model["backend_pid"] > 0
     assert set(model["pages"]) == {"total", "free", "cached", "in_use", "swapped"}
     paths, docs = http.get("/openapi.json").json()["paths"], http.get("/docs")
-    assert "/v1/runs/{id}/input" in paths and all(f" {path}<" in docs.text for path in paths)
+    assert "/v1/runs/{id}/input" in paths
     assert "default-src 'none'" in docs.headers["Content-Security-Policy"]
     links = re.findall(r'(?:href|src)="([^"]*)"', docs.text)
     assert "openapi.json" in links and not [link for link in links if "//" in link]

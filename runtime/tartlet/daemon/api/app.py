@@ -16,6 +16,7 @@ from tartlet.daemon.api.openai.responses.routes import response_routes
 from tartlet.daemon.api.openai.routes import openai_routes
 from tartlet.daemon.api.openai.tokenizing import tokenizer_routes
 from tartlet.daemon.api.page_routes import add_page_routes
+from tartlet.daemon.api.reference.routes import add_reference_routes
 from tartlet.daemon.api.run_routes import run_routes
 from tartlet.daemon.api.snapshot_routes import snapshot_routes
 from tartlet.daemon.api.training_routes import training_routes
@@ -50,6 +51,7 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
     app.include_router(tokenizer_routes(daemon))
     app.include_router(anthropic_routes(daemon))
     add_page_routes(app)
+    add_reference_routes(app)
 
     def end_runs_of(key: str) -> None:
         for record in daemon.records.running:
@@ -59,14 +61,13 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
     keyring.on_revoked.append(end_runs_of)
 
     not_ready: responses.Responses = {503: {"model": responses.Health, "description": "Not ready."}}
-    refused = responses.refusals(responses.Refusal, 403)
 
-    @app.get("/health", response_model=responses.Health, responses=refused | not_ready)
+    @app.get("/health", response_model=responses.Health, responses=not_ready)
     async def health() -> Response:
         """200 while it takes runs, every model is ready and its data folder is sound, else 503."""
         return health_answer(await daemon.is_healthy() and keyring.is_usable())
 
-    @app.get("/v1/status", response_model=responses.Status, responses=responses.REFUSALS)
+    @app.get("/v1/status", response_model=responses.Status)
     async def status(who: Who, check: bool = False) -> Response:
         """The models with their pages, and the workers. `check` accounts for every page.
 
@@ -74,7 +75,7 @@ def create_app(daemon: Daemon, keyring: Keyring) -> FastAPI:
         """
         return answer(await daemon.status(who, check))
 
-    @app.get("/metrics", response_class=Response, responses=responses.REFUSALS | TEXT)
+    @app.get("/metrics", response_class=Response, responses=TEXT)
     async def figures(who: Who) -> Response:
         """For Prometheus."""
         return metrics.exposition(await metrics.gather(daemon, app.state.refused, who.is_operator))

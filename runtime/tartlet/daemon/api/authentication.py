@@ -17,7 +17,8 @@ from tartlet.errors import TartletError
 from tartlet.naming import API_KEY
 
 log = logging.getLogger(__name__)
-OPEN_PATHS = ("/", "/docs", "/openapi.json", "/health")  # And /page/*. Any other needs a key.
+OPEN_PATHS = ("/", "/docs", "/openapi.json", "/health")
+OPEN_FOLDERS = ("/page/", "/docs/")  # Any other path needs a key.
 NO_KEY = (
     "this daemon needs an API key: give --api-key, TARTLET_API_KEY, a bearer token or x-api-key. "
     "Its operator makes one with `tartlet keys create`."
@@ -66,7 +67,7 @@ class Authentication:
 
     async def _admit(self, request: Request) -> Caller | None:
         path = request.scope["path"]
-        is_open = path in OPEN_PATHS or path.startswith("/page/")
+        is_open = path in OPEN_PATHS or path.startswith(OPEN_FOLDERS)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if (other := request.headers.get("x-api-key")) and not API_KEY.search(key):
             scheme = "bearer"  # Anthropic's clients give it there.

@@ -55,3 +55,8 @@ def install(app: FastAPI) -> None:
 def error_event_for(path: str) -> ErrorEvent:
     fitting = (dialect.error_event for dialect in DIALECTS if path.startswith(dialect.paths))
     return next(fitting, run_routes.error_event)
+
+
+def refusal_for(path: str) -> http.Refuse:
+    fitting = (dialect.refusal for dialect in DIALECTS if path.startswith(dialect.paths))
+    return next(fitting, http.refusal)

@@ -14,7 +14,7 @@ Filename = Annotated[str | None, Query(max_length=255, description="The name for
 
 
 def inferlet_routes(catalog: Catalog) -> APIRouter:
-    router = APIRouter(responses=responses.REFUSALS)
+    router = APIRouter()
 
     @router.put("/v1/inferlets/{name}", response_model=responses.Inferlet, openapi_extra=FILE_BODY)
     async def upload(who: Who, name: str, request: Request, filename: Filename = None) -> Response:

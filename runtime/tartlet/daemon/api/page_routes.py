@@ -1,8 +1,7 @@
-"""The page at the root, and the OpenAPI page. Neither holds any tenant's data."""
+"""The page at the root. It holds no tenant's data."""
 
 from pathlib import Path
 
-import jinja2
 from fastapi import FastAPI, Response
 
 from tartlet.errors import TartletError
@@ -26,7 +25,6 @@ HEADERS = {
 
 
 def add_page_routes(app: FastAPI) -> None:
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(FOLDER), autoescape=True)
     files = {
         path.relative_to(FOLDER).as_posix(): path
         for path in FOLDER.rglob("*")
@@ -42,8 +40,3 @@ def add_page_routes(app: FastAPI) -> None:
         if (path := files.get(name)) is None:
             raise TartletError("not-found", f"the page has no file {name!r}.")
         return Response(path.read_bytes(), 200, HEADERS, MEDIA_TYPES[path.suffix])
-
-    @app.get("/docs", include_in_schema=False)
-    def docs() -> Response:
-        html = templates.get_template("docs.html").render(app.openapi())
-        return Response(html, 200, HEADERS, "text/html")

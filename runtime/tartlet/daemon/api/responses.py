@@ -7,31 +7,6 @@ from pydantic import BaseModel, Field
 Json = dict[str, Any]
 Responses = dict[int | str, Json]
 EVENTS: Responses = {200: {"content": {"text/event-stream": {"schema": {}}}}}
-# FastAPI lists a 422 for each route with parameters, but some routes refuse them with 400.
-NO_422: Json = {"responses": {"422": None}}
-_REFUSALS = {
-    400: "A bad argument.",
-    401: "The API key is missing or unknown.",
-    403: "Not allowed, as from another site's page.",
-    404: "There is no such thing.",
-    409: "The run takes no more input.",
-    413: "Too large, or past a quota.",
-    422: "The inferlet fails to load, or the file is damaged.",
-    429: "Too much at once. Try again.",
-    500: "The inferlet raised or was killed, or the daemon failed.",
-    503: "A backend, a worker or the disk is not available, or the daemon is stopping.",
-    504: "The run took too long.",
-}
-_RETRY = {"description": "Seconds.", "required": True, "schema": {"type": "integer"}}
-
-
-def refusals(model: type[BaseModel], *statuses: int) -> Responses:
-    responses: Responses = {}
-    for status in statuses:
-        responses[status] = {"model": model, "description": _REFUSALS[status]}
-        if status in (429, 503):
-            responses[status]["headers"] = {"Retry-After": _RETRY}
-    return responses
 
 
 def _absent() -> Any:
@@ -43,13 +18,6 @@ class Failure(BaseModel):
     kind: str
     message: str
     traceback: str = _absent()
-
-
-class Refusal(BaseModel):
-    error: Failure
-
-
-REFUSALS = refusals(Refusal, 400, 401, 403, 404, 409, 413, 422, 429, 500, 503)
 
 
 class Usage(BaseModel):
@@ -88,6 +56,8 @@ class Inferlet(BaseModel):
     digest: str
     ref: str
     origin: str
+    summary: str
+    description: str
     parameters: Json
 
 
@@ -99,8 +69,17 @@ class Source(BaseModel):
     files: dict[str, str]
 
 
+class Snapshot(BaseModel):
+    name: str
+    bytes: int
+    saved_at: float
+    model: str = _absent()
+    tokens: int = _absent()
+    error: Failure = _absent()
+
+
 class Snapshots(BaseModel):
-    snapshots: list[Json]
+    snapshots: list[Snapshot]
 
 
 class Adapter(BaseModel):
@@ -112,8 +91,13 @@ class Adapter(BaseModel):
     uploaded_at: float
 
 
+class DamagedAdapter(BaseModel):
+    name: str
+    error: Failure
+
+
 class Adapters(BaseModel):
-    adapters: list[Json]
+    adapters: list[Adapter | DamagedAdapter]
 
 
 class Weights(BaseModel):

@@ -32,7 +32,7 @@ class RunRequest(BaseModel):
 
 
 def run_routes(daemon: Daemon) -> APIRouter:
-    router = APIRouter(responses=responses.REFUSALS)
+    router = APIRouter()
 
     find = daemon.records.get
 

@@ -14,7 +14,7 @@ FILE: responses.Responses = {200: {"content": {"application/octet-stream": {}}}}
 
 
 def snapshot_routes(settings: Settings, snapshots: Snapshots) -> APIRouter:
-    router = APIRouter(responses=responses.REFUSALS)
+    router = APIRouter()
 
     @router.get("/v1/snapshots", response_model=responses.Snapshots)
     async def list_snapshots(who: Who) -> Response:
@@ -29,7 +29,7 @@ def snapshot_routes(settings: Settings, snapshots: Snapshots) -> APIRouter:
         media_type = "application/octet-stream"
         return StreamingResponse(chunks_of(snapshots, handle), 200, headers, media_type)
 
-    @router.put("/v1/snapshots/{name}", response_model=responses.Json, openapi_extra=FILE_BODY)
+    @router.put("/v1/snapshots/{name}", response_model=responses.Snapshot, openapi_extra=FILE_BODY)
     async def import_snapshot(who: Who, name: str, request: Request) -> Response:
         """Stores an exported file, once its checksum holds."""
         allow_streaming(request, settings)

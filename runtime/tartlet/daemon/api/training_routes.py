@@ -11,7 +11,7 @@ from tartlet.naming import find_model
 
 
 def training_routes(daemon: Daemon) -> APIRouter:
-    router = APIRouter(responses=responses.REFUSALS)
+    router = APIRouter()
 
     async def model_for(name: str | None) -> str:
         await daemon.loaded()

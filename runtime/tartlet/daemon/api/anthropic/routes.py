@@ -10,18 +10,8 @@ from tartlet.daemon.api.generation import answering, names
 from tartlet.daemon.api.generation.giving import give, tokenize
 from tartlet.daemon.api.generation.runs import Runs
 from tartlet.daemon.api.http import answer
-from tartlet.daemon.api.responses import EVENTS, NO_422, Json, refusals
+from tartlet.daemon.api.responses import EVENTS, Json
 from tartlet.daemon.core import Daemon
-
-
-class AnthropicFailure(BaseModel):
-    type: str
-    message: str
-
-
-class AnthropicRefusal(BaseModel):
-    type: str
-    error: AnthropicFailure
 
 
 class Message(BaseModel):
@@ -40,16 +30,15 @@ class TokenCount(BaseModel):
 
 
 def anthropic_routes(daemon: Daemon) -> APIRouter:
-    refused = refusals(AnthropicRefusal, 400, 401, 403, 404, 413, 429, 500, 503, 504)
-    router = APIRouter(prefix="/v1/messages", responses=refused)
+    router = APIRouter(prefix="/v1/messages")
 
-    @router.post("", response_model=Message, responses=EVENTS, openapi_extra=NO_422)
+    @router.post("", response_model=Message, responses=EVENTS)
     async def create_message(who: Who, body: MessageBody, request: Request) -> Response:
         """Answers a conversation, as Anthropic's route does. The model may be TECHNIQUE@MODEL."""
         runs, updates = await answering.begin(daemon, who, body.chat(), demanded=body.demanded())
         return await give(request, runs, updates, MessageWriter(body, runs), body.stream)
 
-    @router.post("/count_tokens", response_model=TokenCount, openapi_extra=NO_422)
+    @router.post("/count_tokens", response_model=TokenCount)
     async def count_tokens(who: Who, body: CountBody, request: Request) -> Response:
         """The length of the prompt that the same request would have."""
         runs = Runs(daemon, who, await names.resolve(daemon, who.tenant, body.model))

@@ -18,12 +18,12 @@ from tartlet.daemon.api.openai import shapes
 from tartlet.daemon.api.openai.answers import CHAT, TEXT, ChoicesWriter
 from tartlet.daemon.api.openai.bodies import CompletionBody, EmbeddingBody
 from tartlet.daemon.api.openai.choices import ChatChoice, TextChoice
-from tartlet.daemon.api.responses import EVENTS, NO_422, Json
+from tartlet.daemon.api.responses import EVENTS, Json
 from tartlet.daemon.core import Daemon
 
 
 def openai_routes(daemon: Daemon) -> APIRouter:
-    router = APIRouter(responses=shapes.REFUSALS)
+    router = APIRouter()
 
     started = int(time.time())
 
@@ -39,15 +39,13 @@ def openai_routes(daemon: Daemon) -> APIRouter:
         cards = map(card, await names.all_names(daemon, who.tenant))
         return answer({"object": "list", "data": list(cards), "has_more": False})
 
-    @router.get("/v1/models/{name:path}", response_model=shapes.Model, openapi_extra=NO_422)
+    @router.get("/v1/models/{name:path}", response_model=shapes.Model)
     async def describe_model(who: Who, name: str) -> Response:
         """404 unless a request could name this model."""
         await names.resolve(daemon, who.tenant, name)
         return answer(card(name))
 
-    @router.post(
-        "/v1/completions", response_model=shapes.Choices, responses=EVENTS, openapi_extra=NO_422
-    )
+    @router.post("/v1/completions", response_model=shapes.Choices, responses=EVENTS)
     async def complete(who: Who, body: CompletionBody, request: Request) -> Response:
         """Continues texts, as OpenAI's route of this name does."""
         target = await names.resolve_plain(daemon, who.tenant, body.model)
@@ -57,19 +55,14 @@ def openai_routes(daemon: Daemon) -> APIRouter:
         writer = ChoicesWriter(TEXT, body, runs, TextChoice)
         return await give(request, runs, pieces, writer, body.stream)
 
-    @router.post(
-        "/v1/chat/completions",
-        response_model=shapes.Choices,
-        responses=EVENTS,
-        openapi_extra=NO_422,
-    )
+    @router.post("/v1/chat/completions", response_model=shapes.Choices, responses=EVENTS)
     async def chat(who: Who, body: ChatBody, request: Request) -> Response:
         """Answers a conversation, as OpenAI's route does. The model may be TECHNIQUE@MODEL."""
         runs, updates = await answering.begin(daemon, who, body)
         writer = ChoicesWriter(CHAT, body, runs, ChatChoice)
         return await give(request, runs, updates, writer, body.stream)
 
-    @router.post("/v1/embeddings", response_model=shapes.Embeddings, openapi_extra=NO_422)
+    @router.post("/v1/embeddings", response_model=shapes.Embeddings)
     async def embed(who: Who, body: EmbeddingBody, request: Request) -> Response:
         """The unit vectors of the library's `embed`."""
         runs = Runs(daemon, who, await names.resolve_plain(daemon, who.tenant, body.model))

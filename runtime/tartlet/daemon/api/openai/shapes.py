@@ -2,21 +2,7 @@
 
 from pydantic import BaseModel
 
-from tartlet.daemon.api.responses import Json, refusals
-
-
-class OpenAIFailure(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class OpenAIRefusal(BaseModel):
-    error: OpenAIFailure
-
-
-REFUSALS = refusals(OpenAIRefusal, 400, 401, 403, 404, 413, 429, 500, 503, 504)
+from tartlet.daemon.api.responses import Json
 
 
 class Model(BaseModel):

@@ -14,7 +14,7 @@ from tartlet.daemon.api.generation.runs import Runs
 from tartlet.daemon.api.http import BadParameter, answer
 from tartlet.daemon.api.openai import shapes
 from tartlet.daemon.api.openai.choices import spelling
-from tartlet.daemon.api.responses import NO_422, Json
+from tartlet.daemon.api.responses import Json
 from tartlet.daemon.core import Daemon
 
 _OF_MESSAGES = {"tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"}
@@ -55,21 +55,21 @@ class DetokenizeBody(Body):
 
 
 def tokenizer_routes(daemon: Daemon) -> APIRouter:
-    router = APIRouter(responses=shapes.REFUSALS)
+    router = APIRouter()
 
     async def runs_for(who: Who, model: str) -> Runs:
         await daemon.loaded()
         target = await names.resolve(daemon, who.tenant, model or next(iter(daemon.backends)))
         return Runs(daemon, who, target)
 
-    @router.post("/tokenize", response_model=shapes.Tokenized, openapi_extra=NO_422)
+    @router.post("/tokenize", response_model=shapes.Tokenized)
     async def to_tokens(who: Who, body: TokenizeBody, request: Request) -> Response:
         """The tokens of a prompt, or of a conversation as the chat route would compute it."""
         found = await tokenize(request, await runs_for(who, body.model), body.arguments())
         spelled = list(map(spelling, found.pop("hex"))) if body.return_token_strs else None
         return answer(found | {"token_strs": spelled})
 
-    @router.post("/detokenize", response_model=shapes.Detokenized, openapi_extra=NO_422)
+    @router.post("/detokenize", response_model=shapes.Detokenized)
     async def to_text(who: Who, body: DetokenizeBody, request: Request) -> Response:
         """The text of tokens, special ones included."""
         runs = await runs_for(who, body.model)

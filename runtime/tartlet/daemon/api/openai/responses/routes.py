@@ -15,16 +15,16 @@ from tartlet.daemon.api.openai.responses import ids
 from tartlet.daemon.api.openai.responses.body import ResponseBody
 from tartlet.daemon.api.openai.responses.stored import Stored, conversation, load, missing
 from tartlet.daemon.api.openai.responses.writing import ResponseWriter
-from tartlet.daemon.api.responses import EVENTS, NO_422, Json
+from tartlet.daemon.api.responses import EVENTS, Json
 from tartlet.daemon.core import Daemon
 from tartlet.daemon.storage.responses import too_large
 
 
 def response_routes(daemon: Daemon) -> APIRouter:
-    router = APIRouter(prefix="/v1/responses", responses=shapes.REFUSALS)
+    router = APIRouter(prefix="/v1/responses")
     responses = daemon.data.responses
 
-    @router.post("", response_model=shapes.ModelResponse, responses=EVENTS, openapi_extra=NO_422)
+    @router.post("", response_model=shapes.ModelResponse, responses=EVENTS)
     async def create_response(who: Who, body: ResponseBody, request: Request) -> Response:
         """Answers a conversation, as OpenAI's route does. The model may be TECHNIQUE@MODEL."""
         if body.store and not (own := daemon.settings.of(who.tenant)).response_space:
@@ -40,7 +40,7 @@ def response_routes(daemon: Daemon) -> APIRouter:
         writer = ResponseWriter(id, body, runs, runs.target.defaults(daemon), keep)
         return await give(request, runs, updates, writer, body.stream)
 
-    @router.post("/input_tokens", response_model=shapes.InputTokens, openapi_extra=NO_422)
+    @router.post("/input_tokens", response_model=shapes.InputTokens)
     async def count_input_tokens(who: Who, body: ResponseBody, request: Request) -> Response:
         """The length of the prompt that the same request would have."""
         items, previous = await conversation(daemon, who.tenant, body)
@@ -48,14 +48,14 @@ def response_routes(daemon: Daemon) -> APIRouter:
         found = await tokenize(request, runs, body.chat(items).to_count() | {"previous": previous})
         return answer({"object": "response.input_tokens", "input_tokens": found["count"]})
 
-    @router.get("/{id}", response_model=shapes.ModelResponse, openapi_extra=NO_422)
+    @router.get("/{id}", response_model=shapes.ModelResponse)
     async def get_response(who: Who, id: str, stream: bool = False) -> Response:
         """A stored response."""
         if stream:
             raise BadParameter("stream", "a stored response has no events. Leave out stream.")
         return answer((await load(daemon, who.tenant, id)).response)
 
-    @router.get("/{id}/input_items", response_model=shapes.Items, openapi_extra=NO_422)
+    @router.get("/{id}/input_items", response_model=shapes.Items)
     async def list_input_items(
         who: Who,
         id: str,
@@ -80,7 +80,7 @@ def response_routes(daemon: Daemon) -> APIRouter:
             {"object": "list", "data": page, "has_more": start + limit < len(items)} | ends
         )
 
-    @router.delete("/{id}", response_model=shapes.Deleted, openapi_extra=NO_422)
+    @router.delete("/{id}", response_model=shapes.Deleted)
     async def delete_response(who: Who, id: str) -> Response:
         """Those that follow it keep their own copies of its items."""
         if not ids.is_response_id(id) or not await responses.delete(who.tenant, id):
