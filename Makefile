@@ -46,6 +46,7 @@ bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/agents.py
 	$(BIN)/python benchmarks/arrays.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/page.py
 
 lm-eval: .venv/installed-dev
 	$(BIN)/pip install -c constraints.txt -e '.[dev,lm-eval]'

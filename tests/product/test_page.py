@@ -66,8 +66,8 @@ def test_large_trees_and_outputs_are_cut_to_their_newest_part(page):
         emit(f"{{number:999}}\\n")
 """)
     page.run()
-    ((root, *branches),) = page.tree()
-    assert branches == [[f" {number}"] for number in range(30, 330)]
+    wait_until(lambda: page.tree()[0][1:] == [[f" {number}"] for number in range(30, 330)])
+    root = page.tree()[0][0]
     assert "30 older ends left out" in page.text("#tree-note") and "352 more tokens" in root
     page["#tree .link"].click()
     assert len(page.tree()[0][0]) == 500

@@ -1,5 +1,7 @@
 """How the page keeps a user's work, and keeps it from other tenants."""
 
+import json
+
 import pytest
 from selenium.webdriver.common.keys import Keys
 
@@ -98,6 +100,18 @@ def test_a_draft_of_the_first_release_opens_on_a_daemon_without_keys(page):
     shows(page, program("old"))
     page.run()
     assert page.text("#output") == "old" and page.text("#drafts").startswith("chat.py")
+
+
+def test_a_draft_of_format_1_opens(page):
+    wait_until(page.source)
+    draft = {"format": 1, "filename": "a.py", "source": program("one"), "time": 1798800000000}
+    items = {"draft:1-2": draft, "arguments draft:1-2": [["note", "!"]], "choice": "draft:1-2"}
+    items = {f'tenant "default" {name}': json.dumps(value) for name, value in items.items()}
+    script = "sessionStorage.clear(); Object.assign(localStorage, arguments[0])"
+    page.browser.execute_script(script, items)
+    page.browser.refresh()
+    page.run()
+    assert page.text("#output") == "one!"
 
 
 def test_what_is_shown_is_what_runs_after_an_upload_is_replaced(page, client, tmp_path):

@@ -2,6 +2,8 @@
 
 import * as storage from "./storage.js";
 
+const BATCH = 200;
+const READING_MS = 20;
 let key = storage.raw("key", "sessionStorage");
 
 export const hasKey = () => Boolean(key);
@@ -32,17 +34,26 @@ export async function request(method, path, { type, body, signal } = {}) {
 
 export const ask = async (...words) => (await request(...words)).json();
 
-/** Gives the events of a response, in the batches in which they arrive. */
+/** Gives the events of a response, in batches. */
 export async function* batches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
+  let pauseAt = 0;
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) return;
     const lines = value.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
-    yield lines.filter((line) => line.startsWith("data:")).map(event);
+    const events = lines.filter((line) => line.startsWith("data:"));
+    for (let at = 0; at < events.length; at += BATCH) {
+      yield events.slice(at, at + BATCH).map(event);
+      // What has piled up is read without a pause, which would leave no time for input or drawing.
+      if (performance.now() > pauseAt && !document.hidden) {
+        await new Promise((resolve) => setTimeout(resolve));
+        pauseAt = performance.now() + READING_MS;
+      }
+    }
   }
 }
 

@@ -1,7 +1,7 @@
 // Starts the page: follows the daemon's status, and runs or stops on the user's word.
 
 import * as account from "./account.js";
-import { ask } from "./api.js";
+import { ask, request } from "./api.js";
 import { $, setText } from "./dom.js";
 import "./files.js";
 import * as inferlet from "./inferlet.js";
@@ -9,21 +9,35 @@ import * as meters from "./meters.js";
 import { Run } from "./run.js";
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 5000;
+const PATIENCE_MS = 2500;
 let running = null;
 
 async function askForStatus() {
   if (document.hidden && account.isKnown()) return meters.showGap();
+  const answered = new AbortController();
+  const timer = setTimeout(() => sayWhatHangs(answered.signal), PATIENCE_MS);
   try {
-    const status = await ask("GET", "v1/status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const status = await ask("GET", "v1/status");
     meters.show(status);
     const isFirst = !account.isKnown();
     account.setTenant(status.tenant);
     document.querySelector("main").inert = false;
     if (isFirst) inferlet.start();
-  } catch ({ name, message }) {
-    meters.showGap(name === "TimeoutError" ? "The daemon hangs, or the way to it does." : message);
+  } catch (error) {
+    meters.showGap(error.message);
   }
+  clearTimeout(timer);
+  answered.abort();
+}
+
+/** The status waits for each model. A file doesn't. */
+async function sayWhatHangs(answered) {
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const what = await request("HEAD", "page/icon.svg", { signal }).then(
+    () => "The model hangs, or is in a long step.",
+    () => "The daemon hangs, or the way to it does.",
+  );
+  if (!answered.aborted) meters.showGap(what);
 }
 
 async function poll() {

@@ -13,7 +13,7 @@ export class Ranges extends Map {
     if (value == null) return;
     const range = this.get(key) ?? { low: Infinity, high: -Infinity, isWhole: true };
     range.isVector ||= Array.isArray(value);
-    for (const number of [value].flat()) {
+    for (const number of Array.isArray(value) ? value : [value]) {
       if (number === null) continue;
       range.low = Math.min(range.low, number);
       range.high = Math.max(range.high, number);

@@ -32,6 +32,7 @@ export function add({ type, value, json }) {
 const flows = (kind) => kind === "output" || kind === "log";
 
 export function flush() {
+  if (!pending.length) return;
   const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 30;
   for (const { kind, text } of pending.splice(0)) {
     if (flows(kind) && pane.lastChild?.className === kind)

@@ -6,13 +6,16 @@ const HEAD = 24; // The tokens that stay at each end of a long branch.
 const TAIL = 96;
 const STRIDE = 32; // By so many the part between them grows, or each new token would move all.
 const TINTS = 5;
+const NEW_TOKENS = 1500; // About so many are drawn at a time, and then input gets its turn.
 const ORIGINS = { join: "joined", load: "loaded", take: "taken", compact: "compacted" };
 
 export class Tree {
   rows = new Map(); // Those in view, in their order.
   #redraw;
+  #turn = 0; // The row whose tokens are drawn first.
+  #timer = null;
 
-  /** `redraw` is for when the user folds or expands a row. */
+  /** `redraw` is for when the user folds or expands a row, and for tokens that were left over. */
   constructor(redraw) {
     this.#redraw = redraw;
   }
@@ -24,7 +27,7 @@ export class Tree {
       const items = branches.map((branch) => {
         const row = before.get(branch.id) ?? new Row(this.#redraw);
         this.rows.set(branch.id, row);
-        row.update(branch, measure);
+        row.update(branch);
         place(row.list, row.folded ? [] : branch.children);
         return row.item;
       });
@@ -32,6 +35,20 @@ export class Tree {
     };
     place($("tree"), top);
     $("tree").style.setProperty("--indent", `${Math.max(10, Math.min(26, 260 / depth))}px`);
+    this.#drawTokens([...this.rows.values()], measure);
+  }
+
+  #drawTokens(rows, measure) {
+    clearTimeout(this.#timer);
+    let added = 0;
+    for (const row of [...rows.slice(this.#turn), ...rows.slice(0, this.#turn)]) {
+      if (added > NEW_TOKENS) {
+        this.#turn = rows.indexOf(row);
+        this.#timer = setTimeout(this.#redraw, 30);
+        return;
+      }
+      added += row.showTokens(measure);
+    }
   }
 }
 
@@ -74,7 +91,7 @@ class Row {
     };
   }
 
-  update(branch, measure) {
+  update(branch) {
     this.branch = branch;
     const { last, children, wins } = branch;
     const { owner, title } = last;
@@ -85,7 +102,6 @@ class Row {
     this.#dot.ariaExpanded = children.length ? String(!this.folded) : null;
     this.#dot.ariaLabel = title ?? `Sequence ${owner.number}, ${state}`;
     if (title) return setText(this.#text, title);
-    this.#showTokens(measure);
     this.#showMarks([...last.marks.values()]);
     setText(this.#who, this.#facts().filter(Boolean).join(" · "));
   }
@@ -103,15 +119,19 @@ class Row {
     return [isKnown && `log p ${short(logprob)}`, count(last.end, "token"), name];
   }
 
-  #showTokens(measure) {
+  /** Gives the count of the new ones. */
+  showTokens(measure) {
+    if (this.branch.last.title) return 0;
     const all = this.branch.tokens;
     const strides = this.#whole ? 0 : Math.floor((all.length - HEAD - TAIL) / STRIDE);
     const hidden = Math.max(0, strides * STRIDE);
     this.tokens = all.toSpliced(HEAD, hidden);
+    const added = this.tokens.filter((token) => !token.node).length;
     const nodes = this.tokens.map((token) => nodeOf(token, measure));
     if (hidden) nodes.splice(HEAD, 0, this.#more);
     setText(this.#more, `… ${hidden} more tokens …`);
     setChildren(this.#text, nodes);
+    return added;
   }
 
   #showMarks(marks) {
