@@ -1,13 +1,15 @@
 """Watch the model decide, with a hook that runs inside each step.
 
-Under Forks, choose `lens`: how sure some layers are of the token that the
-last one favours (the logit lens). `margin` is its lead over the second.
+`lens` is how sure some layers are of the token that the last one favours
+(the logit lens), and `margin` its lead. The menu in Forks shows each.
 """
+
+from typing import Any
 
 from tartlet_sdk import Context, Hook, xp
 
 
-def watch(at, layers):
+def watch(at: Any, layers: list[int]) -> None:
     logits, tokens = xp.top_k(at.logits, 2)
     states = xp.stack([at.layer(k) for k in layers])
     by_layer = xp.softmax(at.unembed(states))
