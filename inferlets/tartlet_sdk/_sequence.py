@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any, Protocol, Self
 
 from tartlet_sdk import _check, _loop, _wit
-from tartlet_sdk._errors import Busy, Closed, InvalidArgument
+from tartlet_sdk._errors import Busy, Closed, InvalidArgument, LimitExceeded
 from tartlet_sdk._fixed import Fixed
 from tartlet_sdk._generated import Generated, generated_before, rewritten_from
 from tartlet_sdk._grammar import Grammar
@@ -250,7 +250,8 @@ class Sequence:
         if self._handle is not None:
             self._trace_number = self._handle.trace_number()
             if self._trace_number:
-                self._flush()
+                with suppress(LimitExceeded):  # Without a trace, these tokens would need no room.
+                    self._flush()
         if self._trace_number:
             _wit.call(_wit.kv.annotate, self._trace_number, *fields)
         return self

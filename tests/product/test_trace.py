@@ -10,9 +10,10 @@ from collections import Counter, defaultdict
 import pytest
 
 import reference
+import tartlet
 from inside import refused
-from stack import TARTLET, cli
-from tartlet_sdk import Context, Sampler, emit, receive
+from stack import TARTLET, Guests, cli
+from tartlet_sdk import Context, Hook, Sampler, emit, receive
 
 FORKS = """import asyncio
 from tartlet_sdk import *
@@ -185,10 +186,8 @@ def test_a_trace_of_tokens_has_their_details_and_the_guest_sees_nothing_of_it(gu
         return repr([reply.steps, top, steps, readout]), picked.tokens
 
     plain = guest(main)
-    guest.client = guest.client.options(trace="tokens")
-    run = guest.launch(main)
-    records = [event["value"] for event in run.events() if event["type"] == "trace"]
-    assert re.sub(r"\.\d+", "", run.result()[0]) == re.sub(r"\.\d+", "", plain[0])
+    records, result = traced_tokens(guest, main)
+    assert re.sub(r"\.\d+", "", result[0]) == re.sub(r"\.\d+", "", plain[0])
     tokens = plain[1]
     details = [each for record in records for each in record.get("details", [])]
     assert [each.get("picked") for each in details] == [None] * 3 + [True] + [None] * 2
@@ -200,6 +199,55 @@ def test_a_trace_of_tokens_has_their_details_and_the_guest_sees_nothing_of_it(gu
     marks = [dict(record, time=0) for record in records if record["event"] == "annotate"]
     mark = {"event": "annotate", "time": 0, "sequence": 2}
     assert marks == [mark | {"label": "x" * 200, "score": "-inf"}, mark | {"chosen": True}]
+
+
+def traced_tokens(guest, main):
+    guest.client = guest.client.options(trace="tokens")
+    run = guest.launch(main)
+    records = [event["value"] for event in run.events() if event["type"] == "trace"]
+    return records, run.result()
+
+
+def test_a_trace_remembers_only_so_much_of_what_passes_have_offered(guest):
+    async def main():
+        context = Context().append([5])
+        top = await context.next(top=300)
+        for rank in 63, 64:
+            await context.fork().append([top[rank][0]]).prefill()
+        for _ in range(3):
+            await Context().forward([6] * 700, readouts=range(700), top=1)
+        await context.append([top[0][0]]).prefill()
+
+    records, _ = traced_tokens(guest, main)
+    appends = [each for each in records if each["event"] == "append"]
+    near, far = (each["details"][0] for each in appends[1:3])
+    assert near["picked"] and far["picked"] and "logprob" in near and "logprob" not in far
+    assert "details" not in appends[-1]
+
+
+def test_a_trace_reads_only_so_many_records_of_a_pass_and_the_guest_gets_all(guest):
+    async def main():
+        def watch(at):
+            at.record(**dict.fromkeys("abcdefgh", at.logits[:256]))
+
+        context = Context(hooks=[Hook.logits(watch)])
+        readouts = await context.forward([5] * 130, readouts=range(130), sampler=Sampler(0))
+        return len(readouts[-1].records["h"])
+
+    records, result = traced_tokens(guest, main)
+    (details,) = [each["details"] for each in records if each["event"] == "read"]
+    assert [each["records"]["h"] is None for each in details] == [False] * 128 + [True] * 2
+    assert result == 256
+
+
+def test_a_mark_does_not_fail_where_its_tokens_have_no_room(own_settings, llama, tmp_path):
+    async def main():
+        return len([Context().append([5] * 16).annotate(score=1) for _ in range(6)])
+
+    with tartlet.local(llama, guest_tokens=64, data_dir=tmp_path / "data") as client:
+        records, result = traced_tokens(Guests(client, tmp_path), main)
+    counts = Counter(record["event"] for record in records)
+    assert (counts["append"], counts["annotate"], result) == (4, 6, 6)
 
 
 @pytest.mark.parametrize(

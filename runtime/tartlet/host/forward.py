@@ -12,6 +12,7 @@ from tartlet.host.hooks import Column, columns, encode
 from tartlet.host.kv import Sequence
 from tartlet.host.readouts import MAX_ARRAY_NUMBERS, MAX_NUMBERS, Distribution, Query, check_numbers
 from tartlet.host.run import Run
+from tartlet.host.token_details import CANDIDATES
 from tartlet.host.work import Work
 from tartlet_backend.protocol import EMBEDDED, Feature
 from tartlet_backend.protocol import backend_pb2 as pb
@@ -259,11 +260,11 @@ class Pass(Work):
         if progress.HasField("error"):
             return self._abort(TartletError(progress.error.kind, progress.error.message))
         self._release()
-        if self._detailed:
-            readings = dict(zip(self._readouts, self._detailed.take(progress), strict=True))
-            if trace := self.run.trace:
-                is_whole = self._logits or self._keeps_distributions
-                trace.read(self._sequence, readings, is_whole, self._length_before)
+        readings = self._take_readings(progress)
+        if readings and (trace := self.run.trace):
+            by_index = dict(zip(self._readouts, readings, strict=True))
+            offers_any = self._logits or self._keeps_distributions or self._top > CANDIDATES
+            trace.read(self._sequence, by_index, offers_any, self._length_before)
         super()._receive(progress)
 
     def _kept_length(self) -> int:

@@ -219,7 +219,7 @@ class Generation(Work):
         loop = self._loop
         assert loop
         before = len(loop.texts)
-        readings = self._detailed.take(progress) if self._detailed else []
+        readings = self._take_readings(progress)
         loop.take(progress)
         loop.versions += [self._link.weights_version] * (len(loop.texts) - before)
         if (more := len(loop.texts) // PAGE_SIZE - len(self._unread_pages)) > 0:

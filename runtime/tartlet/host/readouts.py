@@ -8,7 +8,7 @@ from tartlet.host.allowance import Portion
 from tartlet.host.link import Link
 from tartlet.host.run import Resource, Run
 from tartlet.host.sampling import Sampler
-from tartlet.host.token_details import DetailedRequest
+from tartlet.host.token_details import DetailedRequest, Reading
 from tartlet_backend.protocol import backend_pb2 as pb
 
 MAX_NUMBERS = 1 << 20  # In one kind of result of one pass, or of one `read`.
@@ -113,6 +113,14 @@ class Reader(Resource):
         """For the next request, which has readouts."""
         if self.run.trace and self.run.trace.has_tokens:
             self._detailed = DetailedRequest(self._link.codec, self._top, self._entropy, targets)
+
+    def _take_readings(self, progress: pb.Progress) -> list[Reading]:
+        """Leaves only what the guest has asked for. A full trace gets none."""
+        if not self._detailed:
+            return []
+        readings = self._detailed.readings(progress) if self.run.trace else []
+        self._detailed.remove_extras(progress)
+        return readings
 
     def _submit(self, **fields: Any) -> int:
         self._id = next(self._link.ids)

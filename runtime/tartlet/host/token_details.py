@@ -9,7 +9,9 @@ from tartlet_backend.graph.types import BOOL, FLOAT, INT, Record
 from tartlet_backend.protocol import backend_pb2 as pb
 
 ALTERNATIVES = 5
+CANDIDATES = 64  # Of a readout's `top` and of its targets, so many are remembered.
 LONGEST_RECORD = 256  # Numbers. A longer one is only named.
+MOST_RECORDED = 1 << 18  # The same for all of one answer: other runs wait while it is read.
 _TYPE_CODES = {BOOL: "B", INT: "q", FLOAT: "f"}
 Details = dict[str, Any]
 
@@ -38,25 +40,28 @@ class DetailedRequest:
         self._own_entropy = entropy
         self._targets = targets
         self._top = max(top, min(ALTERNATIVES, codec.vocab_size))
+        self._room_for_records = 0
         self.options = {"top": self._top, "entropy": True}
 
-    def take(self, progress: pb.Progress) -> list[Reading]:
-        readings = [self._reading(progress, number) for number in range(len(progress.entropies))]
+    def readings(self, progress: pb.Progress) -> list[Reading]:
+        self._room_for_records = MOST_RECORDED
+        return [self._reading(progress, number) for number in range(len(progress.entropies))]
+
+    def remove_extras(self, progress: pb.Progress) -> None:
         if self._own_top < self._top:
             for field in progress.top_tokens, progress.top_logprobs:
                 own = [x for number, x in enumerate(field) if number % self._top < self._own_top]
                 field[:] = own  # type: ignore[assignment]
         if not self._own_entropy:
             del progress.entropies[:]
-        return readings
 
     def _reading(self, progress: pb.Progress, number: int) -> Reading:
-        part = slice(number * self._top, (number + 1) * self._top)
+        part = _candidates(number, self._top)
         top = list(zip(progress.top_tokens[part], progress.top_logprobs[part], strict=True))
         logprobs = dict(top)
         offered = {token for token, _ in top[: self._own_top]}
         if width := len(self._targets) // len(progress.entropies):
-            part = slice(number * width, (number + 1) * width)
+            part = _candidates(number, width)
             logprobs.update(zip(self._targets[part], progress.target_logprobs[part], strict=True))
         sample = progress.tokens[number] if progress.tokens else None
         if sample is not None:
@@ -67,20 +72,24 @@ class DetailedRequest:
             "top": [[self._text(token), _short(logprob)] for token, logprob in top[:ALTERNATIVES]],
         }
         recorded = progress.effects[number].records if progress.effects else {}
-        records = dict(sorted(map(_record, recorded, recorded.values())))
+        records = dict(sorted(map(self._record, recorded, recorded.values())))
         return Reading(distribution, records and {"records": records}, logprobs, sample, offered)
 
     def _text(self, token: int) -> str:
         return self._codec.pieces[token].decode(errors="backslashreplace")
 
+    def _record(self, key: str, data: bytes) -> tuple[str, Any]:
+        name, type = Record.of_key(key)
+        numbers = array(_TYPE_CODES[type.dtype], data)
+        if len(numbers) > min(LONGEST_RECORD, self._room_for_records):
+            return name, None
+        self._room_for_records -= len(numbers)
+        values = list(map(_short, numbers))
+        return name, values if type.shape else values[0]
 
-def _record(key: str, data: bytes) -> tuple[str, Any]:
-    name, type = Record.of_key(key)
-    numbers = array(_TYPE_CODES[type.dtype], data)
-    if len(numbers) > LONGEST_RECORD:
-        return name, None
-    values = list(map(_short, numbers))
-    return name, values if type.shape else values[0]
+
+def _candidates(readout: int, width: int) -> slice:
+    return slice(readout * width, readout * width + min(width, CANDIDATES))
 
 
 def _short(number: float) -> float | None:

@@ -5,8 +5,11 @@ import json
 import math
 import time
 from array import array
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Protocol
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from tartlet.errors import invalid
 from tartlet.events import EVENT_OVERHEAD, OUTPUT_PER_TRACE
@@ -16,6 +19,7 @@ from tartlet.text.codec import StreamDecoder
 from tartlet_backend.protocol import EMBEDDED
 
 EXCERPT = 200  # Characters of what is emitted or printed.
+MAX_CHOICES = 2048  # The newest are kept. No limit of the guest's counts their memory.
 EMBEDDING_SIGN = "\N{WHITE SQUARE}"
 _MARKS = {"output": "emit", "log": "print", "receiving": "receive"}
 
@@ -29,11 +33,12 @@ class Sequence(Protocol):
     def length(self) -> int: ...
 
 
-class _Choice(NamedTuple):
+@dataclass
+class _Choice:
     """A reading from which the guest may pick the next token."""
 
     reading: Reading
-    is_whole: bool  # The guest has all logits, or the distribution.
+    offers_any: bool  # The guest has all logits, the distribution, or a long `top`.
 
 
 class Trace:
@@ -52,7 +57,8 @@ class Trace:
         self._lengths: dict[Sequence, int] = {}  # With the steps that the guest has not read.
         self._works: dict[object, int] = {}
         # Of each one's last pass, by the index of the token to be picked.
-        self._choices: dict[Sequence, dict[int, _Choice]] = {}
+        self._choices: dict[Sequence, Mapping[int, _Choice]] = {}
+        self._newest_choices: deque[_Choice] = deque(maxlen=MAX_CHOICES)  # Keeps them alive.
 
     def __bool__(self) -> bool:
         return self._room > 0
@@ -79,7 +85,7 @@ class Trace:
         """Call it before the sequence has the tokens."""
         details = []
         choice = self._choices.pop(sequence, {}).get(sequence.length())
-        if choice and (choice.is_whole or tokens[0] in choice.reading.offered):
+        if choice and (choice.offers_any or tokens[0] in choice.reading.offered):
             details = [choice.reading.of_token(tokens[0]) | {"picked": True}]
         self._add("append", sequence, sequence.length(), sequence.history[-4:], tokens, details)
 
@@ -93,7 +99,7 @@ class Trace:
         self._add("generate", sequence, sequence.length() + len(unread), before, tokens, details)
 
     def read(
-        self, sequence: Sequence, readings: dict[int, Reading], is_whole: bool, first_new: int
+        self, sequence: Sequence, readings: dict[int, Reading], offers_any: bool, first_new: int
     ) -> None:
         """For a pass's readouts, by index. Its own tokens start at `first_new`."""
         details: dict[int, Details] = {}
@@ -105,7 +111,9 @@ class Trace:
                 details[index + 1] = reading.of_token(token)
                 if token == reading.sample and index + 1 >= first_new:  # A draft that was right.
                     details[index + 1]["picked"] = True
-        self._choices[sequence] = {i + 1: _Choice(x, is_whole) for i, x in readings.items()}
+        choices = {i + 1: _Choice(x, offers_any) for i, x in readings.items()}
+        self._newest_choices.extend(choices.values())
+        self._choices[sequence] = WeakValueDictionary(choices)
         if details:
             lists = {"indices": list(details), "details": list(details.values())}
             self._send("read", sequence=self.number(sequence), **lists)
