@@ -199,3 +199,36 @@ def test_arguments_stay_with_their_inferlet(page):
     assert prompt() == "a question"
     page.choose("branches")
     assert prompt() == "a story"
+
+
+def test_an_edit_while_a_saved_upload_opens_is_kept(page, client):
+    page.paste(program("saved"))
+    page.browser.execute_script("""const send = fetch;
+        const held = () => new Promise((resolve) => (window.release = resolve));
+        window.fetch = (path, options) =>
+            path.endsWith("/source")
+                ? held().then(() => send(path, options))
+                : send(path, options);""")
+    page.use("#save")
+    page["dialog[open] input"].send_keys(Keys.ENTER)
+    wait_until(lambda: page.browser.execute_script("return 'release' in window"))
+    page.paste(program("later"))
+    page.browser.execute_script("release()")
+    page.run()
+    client._ask("DELETE", "inferlets", "branches")
+    assert page.text("#output") == "later" and "later" in kept(page)
+
+
+def test_a_bundle_runs_but_cannot_be_saved_without_its_files(page, client, tmp_path):
+    (tmp_path / "word.txt").write_text("bundled")
+    (tmp_path / "reader.py").write_text(
+        '# /// script\n# [tool.tartlet]\n# files = ["word.txt"]\n# ///\n'
+        'async def main():\n    return open("word.txt").read()\n'
+    )
+    client.upload(tmp_path / "reader.py")
+    page.browser.refresh()
+    page.choose("reader")
+    page.run()
+    client._ask("DELETE", "inferlets", "reader")
+    assert page.text("#output") == "bundled" and not page["#save"].is_enabled()
+    assert page["#source"].get_property("readOnly")

@@ -233,3 +233,26 @@ def test_200_branches_and_20000_tokens_are_all_there_and_a_new_one_moves_no_othe
     page.wait_for("done")
     assert 0 < page.browser.execute_script("return changes.length") < 10
     assert page.text(".wins .wins .who").endswith("#152") and page[".chosen"].is_displayed()
+
+
+def test_a_mark_at_each_of_a_thousand_tokens_leaves_the_newest_and_the_chosen(page):
+    page.paste(f"""{HEADER}async def main():
+    context = Context()
+    for number in range(1000):
+        context.append([40]).annotate(score=number, chosen=number == 7)
+""")
+    page.run()
+    assert page.texts(".mark")[:2] == ["✓ chosen · score 7", "score 701"]
+    assert "700 older marks left out" in page.text("#tree-note")
+
+
+def test_the_winner_comes_into_view_below_long_branches(page):
+    page.paste(f"""{HEADER}async def main():
+    for number in range(12):
+        Context().append("the quick dog " * 20).annotate(chosen=number == 10)
+""")
+    page.run()
+    in_view = """const [done] = arguments;
+        const box = (selector) => document.querySelector(selector).getBoundingClientRect();
+        setTimeout(() => done(box(".chosen").bottom <= box("#tree-pane").bottom), 300)"""
+    assert page.browser.execute_async_script(in_view)

@@ -1,6 +1,7 @@
 // Chooses what to show of a Forest, as a tree of branches.
 
 const MAX_LEAVES = 300;
+const MAX_MARKED = 300; // Each is a level of the tree, and a browser takes only so many.
 
 /**
  * A branch is a chain of segments up to where it parts or has a mark. Its `tokens` include those
@@ -9,10 +10,11 @@ const MAX_LEAVES = 300;
  */
 export function branchesOf(forest) {
   const { kept, leaves } = whatStays(forest.top);
-  // Of too many, the chosen ones stay, and those that changed last.
-  leaves.sort((a, b) => b.isChosen - a.isChosen || b.changed - a.changed);
-  const winning = withAncestors([...kept].filter((segment) => segment.isChosen));
-  const shown = withAncestors([...leaves.slice(0, MAX_LEAVES), ...winning]);
+  const allMarked = [...kept].filter((segment) => segment.marks.size);
+  const marked = new Set(foremost(allMarked, MAX_MARKED));
+  const winning = withAncestors([...marked].filter((segment) => segment.isChosen));
+  const shown = withAncestors([...foremost(leaves, MAX_LEAVES), ...winning]);
+  const ends = new Set();
   const next = (segment) => segment.children.filter((child) => shown.has(child));
   let depth = 0;
 
@@ -28,15 +30,22 @@ export function branchesOf(forest) {
           logprob += token.logprob === undefined ? NaN : (token.logprob ?? -Infinity);
       }
       for (const child of last.children) if (!kept.has(child)) addGone(child, tokens);
-      if (last.title || last.marks.size || next(last).length !== 1) break;
+      if (last.title || marked.has(last) || next(last).length !== 1) break;
     }
+    ends.add(last);
     const children = next(last).map((child) => branch(child, level + 1, logprob));
     return { id: first.id, last, tokens, logprob, wins: winning.has(last), children };
   }
 
   const top = next(forest.top).map((segment) => branch(segment, 0, null));
-  return { top, depth, omitted: leaves.filter((leaf) => !shown.has(leaf)).length };
+  const omitted = leaves.filter((leaf) => !shown.has(leaf)).length;
+  const omittedMarks = allMarked.filter((each) => shown.has(each) && !ends.has(each)).length;
+  return { top, depth, omitted, omittedMarks };
 }
+
+/** Of too many, the chosen ones stay, and those that changed last. */
+const foremost = (segments, count) =>
+  segments.toSorted((a, b) => b.isChosen - a.isChosen || b.changed - a.changed).slice(0, count);
 
 /** All but empty sequences, and what was taken back with no fork or mark on it. */
 function whatStays(top) {

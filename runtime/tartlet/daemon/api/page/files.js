@@ -49,8 +49,7 @@ async function saveAsUpload() {
 
 async function discard() {
   const { choice, origin } = inferlet.current;
-  const back = (to) => inferlet.open(to, { undoable: true });
-  if ((origin && (await back(origin))) || (await back(menu.FIRST))) remove(choice);
+  if (await inferlet.open(origin ?? menu.FIRST, { orFirst: true, undoable: true })) remove(choice);
 }
 
 function remove(choice) {

@@ -10,6 +10,7 @@ import * as problem from "./problem.js";
 import * as storage from "./storage.js";
 
 const NO_SOURCE = ["", "# A WebAssembly component, which has no source here.\n"];
+const BUNDLE = /^#.*\btool\.tartlet\b/m; // Its files and packages would not go with an edit.
 const NOT_KEPT = "This browser has no room for the draft, or keeps nothing. Download it.";
 
 /**
@@ -17,7 +18,7 @@ const NOT_KEPT = "This browser has no room for the draft, or keeps nothing. Down
  * has a `name`, and the `ref` and the `parameters` of that very version. A draft has an `origin`.
  */
 export let current = null;
-let wanted = null; // The last choice to be opened.
+let wanted = null; // The last choice to be opened, until an edit.
 let opening = null;
 let descriptions = 0;
 let described = null; // The source that was last sent.
@@ -26,20 +27,23 @@ export async function start() {
   menu.listDrafts();
   const listing = refresh();
   const last = storage.read("choice", "sessionStorage") ?? storage.read("choice");
-  const opened = last && (await open(last, { quiet: true }));
-  if (!opened && !current && wanted === last) await open(menu.FIRST);
+  await open(last ?? menu.FIRST, { orFirst: true });
   await listing;
   if (current) $("choice").value = current.choice;
 }
 
-/** Resolves to whether it is shown. If not, the editor keeps what it has. */
-export function open(choice, { quiet, undoable } = {}) {
+/**
+ * Resolves to whether it is shown. If it fails, or the user edits or chooses again meanwhile, the
+ * editor keeps what it has. With `orFirst`, the first example stands in for one that fails.
+ */
+export function open(choice, { orFirst, undoable } = {}) {
   wanted = choice;
-  opening = fetchOne(choice).then(
+  const fetching = orFirst ? fetchOne(choice).catch(() => fetchOne(menu.FIRST)) : fetchOne(choice);
+  opening = fetching.then(
     (found) => wanted === choice && show(found, undoable),
     (error) => {
       if (wanted !== choice) return false;
-      if (!quiet) problem.show(error);
+      problem.show(error);
       if (current) $("choice").value = current.choice;
       return false;
     },
@@ -101,7 +105,8 @@ async function fetchOne(choice) {
   const { ref, parameters } = await ask("GET", `v1/inferlets/${name}`);
   const files = Object.entries((await ask("GET", `v1/inferlets/${ref}/source`)).files);
   const [filename, source] = files[0] ?? NO_SOURCE;
-  return { choice, name, ref, parameters, filename, source, editable: files.length === 1 };
+  const editable = files.length === 1 && !BUNDLE.test(source);
+  return { choice, name, ref, parameters, filename, source, editable };
 }
 
 function show(inferlet, undoable) {
@@ -127,6 +132,7 @@ function showChoice() {
 
 function noteEdit() {
   if (!current || editor.source() === current.source) return;
+  wanted = null;
   if (!drafts.isDraft(current.choice) || isChangedElsewhere()) becomeNewDraft();
   current.source = editor.source();
   save();

@@ -7,6 +7,7 @@ import * as plot from "./plot.js";
 import * as tip from "./tip.js";
 import { Tree } from "./tree.js";
 
+const SETTLING_FRAMES = 5;
 const pane = $("tree-pane");
 let forest = null;
 let tree = null;
@@ -20,6 +21,7 @@ export function draw(given = forest) {
     forest = given;
     tree = new Tree(() => draw());
     selected = cursor = null;
+    pane.scrollTop = 0;
     tip.hide();
   }
   const branches = branchesOf(forest);
@@ -30,15 +32,21 @@ export function draw(given = forest) {
   const notes = [
     forest.sequenceCount && count(forest.sequenceCount, "sequence"),
     branches.omitted && `${count(branches.omitted, "older end")} left out`,
+    branches.omittedMarks && `${count(branches.omittedMarks, "older mark")} left out`,
     forest.full && "the trace is full, and ends here",
   ];
   setText($("tree-note"), notes.filter(Boolean).join(" · "));
 }
 
 /** Unless the user is looking at another. */
-export function showWinner() {
+export async function showWinner() {
   const winner = [...tree.rows.values()].find((row) => row.branch.last.isChosen);
-  if (winner && !selected && !pane.scrollTop) winner.element.scrollIntoView({ block: "nearest" });
+  if (!winner || selected || pane.scrollTop) return;
+  // A row gets its true height only once it is near the view, and then pushes the winner on.
+  for (let frame = 0; frame < SETTLING_FRAMES; frame++) {
+    winner.element.scrollIntoView({ block: "nearest" });
+    await new Promise(requestAnimationFrame);
+  }
 }
 
 /** Until the user chooses, a hook's record is shown before the probability. */

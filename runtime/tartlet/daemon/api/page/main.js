@@ -48,8 +48,7 @@ async function poll() {
 async function runOrStop() {
   if (running) return running.stop();
   showRunning(new Run());
-  await running.execute();
-  showRunning(null);
+  await running.execute().finally(() => showRunning(null));
 }
 
 function showRunning(run) {
