@@ -139,7 +139,9 @@ def make_model(
     # Large enough that positions and attention matter, with no norm at 1 and no bias at 0.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
-        if name.endswith("A_log"):  # Some heads forget at once, and some hardly.
+        if (
+            name.endswith("A_log") and parameter.ndim == 1
+        ):  # Some heads forget at once, and some hardly.
             parameter.data.copy_(torch.linspace(-5, 1, len(parameter)))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):

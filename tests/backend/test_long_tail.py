@@ -32,7 +32,7 @@ def test_the_text_model_beside_a_vision_tower(tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings", "words"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layer_types have 'conv'"),
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "layer_types have 'conv'"),
         ("mamba", {}, "attention interface"),
         ("bert", PLAIN, "as in an encoder"),
         ("roberta", PLAIN | {"is_decoder": True, "pad_token_id": 1}, "positions from 0"),

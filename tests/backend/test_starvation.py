@@ -8,6 +8,7 @@ from driver import Driver
 from fake import BruteForce, fake_engine
 from stack import FUZZ
 from tartlet_backend.engine import loop
+from tartlet_backend.kv.store import Saved
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.layout import pages_for
 
@@ -45,7 +46,7 @@ def replays(driver, run, tokens, count):
 def loads(driver, run, tokens, count):
     model = BruteForce(WINDOW).append(tokens)
     state = pb.State(tokens=tokens, positions=range(len(tokens)))
-    driver.engine.executor.files[path := str(run)] = state, model.kvs[:]
+    driver.engine.executor.files[path := str(run)] = state, Saved(model.kvs[:])
     yield driver.forward(sequence := driver.create(run=run), load={"path": path})
     yield driver.generate(sequence, count)
     return model.generate(count)

@@ -79,7 +79,11 @@ def tag(run):
 
 @pytest.fixture
 def each(guest):
-    """For each replica, guests that go there."""
+    return for_each_replica(guest)
+
+
+def for_each_replica(guest):
+    """Guests that go there."""
 
     async def nothing(): ...
 
@@ -228,52 +232,6 @@ def test_a_replica_that_dies_fails_its_runs_alone_and_is_replaced(each, client):
     wait_until(lambda: [m["state"] for m in client.status()["models"]] == ["ready"] * 4, 180)
 
 
-def test_new_weights_are_at_every_replica_when_the_call_returns(each, client, thinker):
-    assert client.update_weights((model := trained(thinker)).state_dict(), str(thinker)) == 1
-    served = [each for each in client.status()["models"] if each["name"] == str(thinker)]
-    assert [each["weights_version"] for each in served] == [1, 1]
-    for guest in each:
-        assert guest.on(str(thinker))(scores, tokens=TOKENS) == [expected(model), None, [1]]
-
-
-def test_the_shipped_config_scales_down_and_the_old_replicas_drain_first(
-    each, client, cluster, llama
-):
-    (raylet,) = [p for p in cluster[1].children() if p.name() == "raylet"]
-    (address,) = [w.split("=")[1] for w in raylet.cmdline() if w.startswith("--gcs-address=")]
-    env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
-    joined = cli("serve", "--ray-address", address, "--port", 0, "--model", llama, env=env)
-    assert "serves 'tartlet' already" in joined.stderr
-
-    config = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
-    (application,) = config["applications"]
-    application["args"] |= {"model": str(llama), "device": "cpu", "data_dir": str(cluster[2])}
-    application["args"]["dtype"] = "float32"  # As before: later tests compare with transformers.
-    runs = [there.launch(wait) for there in each]
-    # What `serve deploy` has the dashboard do.
-    script = """if True:
-        import json, sys, ray
-        from ray.serve.context import _get_global_client
-        from ray.serve.schema import ServeDeploySchema
-        ray.init(sys.argv[1])
-        _get_global_client().deploy_apps(ServeDeploySchema(**json.loads(sys.argv[2])))
-    """
-    command = [sys.executable, "-c", script, address, json.dumps(config)]
-    subprocess.run(command, env=os.environ | env, check=True)
-
-    def is_retired(guests, old):
-        with guests.client.launch("chat") as probe:
-            return tag(probe) != tag(old)
-
-    while runs:
-        retired = wait_until(lambda: [p for p in zip(each, runs) if is_retired(*p)], 180)  # noqa: B905
-        for guests, run in retired:
-            run.send("drained")
-            assert run.result() == "drained"
-            each.remove(guests), runs.remove(run)
-    wait_until(lambda: [m["state"] for m in client.status()["models"]] == ["ready"], 180)
-
-
 def test_a_replica_that_has_not_heard_of_the_first_key_learns_of_it_from_the_front():
     async def app(*_):
         required.append(replica._keyring.required)
@@ -304,12 +262,60 @@ def test_keys_hold_for_the_whole_cluster(cluster, daemon):
             run.result()
 
 
-def test_new_weights_pass_the_front_and_the_owner(cluster, llama, tmp_path):
+@pytest.fixture(scope="module")
+def operator(cluster):
+    """From its first key on, the cluster needs one. So these tests come last."""
     url, _, data = cluster
     key = cli("keys", "create", "c", "--operator", "--data-dir", data).stdout.strip()
     with tartlet.Client(url, key) as client:
-        model = trained(llama)
-        assert client.update_weights(model.state_dict()) == 1
-        served = [each for each in client.status()["models"] if each["state"] == "ready"]
-        assert {each["weights_version"] for each in served if each["name"] == str(llama)} == {1}
-        assert Guests(client, tmp_path)(scores, tokens=TOKENS) == [expected(model), None, [1]]
+        yield client
+
+
+def test_new_weights_are_at_every_replica_when_the_call_returns(operator, llama, tmp_path):
+    each = for_each_replica(Guests(operator, tmp_path))
+    assert operator.update_weights((model := trained(llama)).state_dict()) == 1
+    served = [found for found in operator.status()["models"] if found["name"] == str(llama)]
+    assert [found["weights_version"] for found in served] == [1, 1]
+    for guest in each:
+        assert guest(scores, tokens=TOKENS) == [expected(model), None, [1]]
+
+
+def test_the_shipped_config_scales_down_and_the_old_replicas_drain_first(
+    operator, cluster, llama, tmp_path
+):
+    each = for_each_replica(guest := Guests(operator, tmp_path))
+    before = guest(scores, tokens=TOKENS)
+    (raylet,) = [p for p in cluster[1].children() if p.name() == "raylet"]
+    (address,) = [w.split("=")[1] for w in raylet.cmdline() if w.startswith("--gcs-address=")]
+    env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+    joined = cli("serve", "--ray-address", address, "--port", 0, "--model", llama, env=env)
+    assert "serves 'tartlet' already" in joined.stderr
+
+    config = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
+    (application,) = config["applications"]
+    application["args"] |= {"model": str(llama), "device": "cpu", "data_dir": str(cluster[2])}
+    application["args"]["dtype"] = "float32"
+    runs = [there.launch(wait) for there in each]
+    # What `serve deploy` has the dashboard do.
+    script = """if True:
+        import json, sys, ray
+        from ray.serve.context import _get_global_client
+        from ray.serve.schema import ServeDeploySchema
+        ray.init(sys.argv[1])
+        _get_global_client().deploy_apps(ServeDeploySchema(**json.loads(sys.argv[2])))
+    """
+    command = [sys.executable, "-c", script, address, json.dumps(config)]
+    subprocess.run(command, env=os.environ | env, check=True)
+
+    def is_retired(guests, old):
+        with guests.client.launch("chat") as probe:
+            return tag(probe) != tag(old)
+
+    while runs:
+        retired = wait_until(lambda: [p for p in zip(each, runs) if is_retired(*p)], 180)  # noqa: B905
+        for guests, run in retired:
+            run.send("drained")
+            assert run.result() == "drained"
+            each.remove(guests), runs.remove(run)
+    wait_until(lambda: [m["state"] for m in operator.status()["models"]] == ["ready"], 180)
+    assert guest(scores, tokens=TOKENS) == [pytest.approx(before[0], abs=1e-3), *before[1:]]

@@ -27,7 +27,7 @@ pass.set-readouts 1, pass.set-targets 1, sampler.set-allowed 1, sampler.set-bann
 sampler.set-count-from 1, sampler.set-min-tokens 1, sampler.set-seed 1, sampler.set-temperature 1,
 sampler.set-top-k 1, sequence.set-priority 1, tokenizer.vocabulary 2, sequence.load 2,
 model.render-tokens 3, model.split-reply 1, model.split-reply-with-tools 1,
-graph.add-integer 1, graph.add-float 1
+graph.add-integer 1, graph.add-float 1, annotate 0, annotate 1, annotate 2
 """
 
 

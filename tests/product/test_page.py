@@ -163,6 +163,7 @@ def test_an_upload_of_several_files_runs_but_is_not_edited(page, client, tmp_pat
     page.choose("folder")
     page.run()
     client._ask("DELETE", "inferlets", "folder")
+    assert "one Python file" in page.text("#notice")
     assert page.text("#output") == "whole" and page["#source"].get_property("readOnly")
 
 

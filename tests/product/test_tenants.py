@@ -621,7 +621,7 @@ def test_only_an_operators_key_sees_each_tenants_figures(team, ada, llama):
     held = [waiting(team.member(name)) for name in ("small", "heavy", "watched")]
     tenants = team.client(made).status()["models"][0]["tenants"]
     tokens = {"computed_tokens": 20, "cached_tokens": 0}
-    pages = {"pages_in_use": 2, "pages_swapped": 0}
+    pages = {"pages_in_use": 2, "pages_swapped": 0, "states_in_use": 0, "states_swapped": 0}
     assert tenants["watched"] == {"weight": 1, "waited_seconds": 0} | tokens | pages
     assert tenants["heavy"]["weight"] == 2.5
     assert tenants["small"]["weight"] == pytest.approx(2 ** ((10 - 128) / 16))

@@ -260,3 +260,16 @@ def test_a_search_marks_the_branch_that_it_returns(client, name):
     answer = run.result() if name == "best-of-n" else run.result()["text"]
     chosen = [replay(records)[record["sequence"]] for record in records if record.get("chosen")]
     assert chosen and all(answer.rstrip("\ufffd") in "".join(texts) for texts in chosen)
+
+
+def test_drafts_are_picked_up_to_the_first_wrong_one(guest):
+    async def main():
+        right = (await Context().append([5]).generate(1, ignore_eos=True)).tokens
+        wrong = Context().append([5, *right, 7])
+        draft = [*right, 7, *(await wrong.generate(2, ignore_eos=True)).tokens]
+        await Context().append([5]).forward(draft, readouts=range(-1, 4), sampler=Sampler(0))
+
+    run = guest.with_options(trace="tokens").launch(main)
+    records = [event["value"] for event in run.events() if event["type"] == "trace"]
+    (read,) = [record for record in records if record["event"] == "read"]
+    assert [each.get("picked") for each in read["details"]] == [True, None, None, None]

@@ -103,14 +103,16 @@ class Trace:
     ) -> None:
         """For a pass's readouts, by index. Its own tokens start at `first_new`."""
         details: dict[int, Details] = {}
+        unchecked = max(first_new, min(readings) + 1)  # The drafts before it were right.
         for index, reading in readings.items():
             if reading.records:
                 details[index] = details.get(index, {}) | reading.records
             if index + 1 < sequence.length():
                 token = sequence.history[index + 1]
                 details[index + 1] = reading.of_token(token)
-                if token == reading.sample and index + 1 >= first_new:  # A draft that was right.
+                if token == reading.sample and index + 1 == unchecked:
                     details[index + 1]["picked"] = True
+                    unchecked += 1
         choices = {i + 1: _Choice(x, offers_any) for i, x in readings.items()}
         self._newest_choices.extend(choices.values())
         self._choices[sequence] = WeakValueDictionary(choices)

@@ -11,6 +11,7 @@ import * as storage from "./storage.js";
 
 const NO_SOURCE = ["", "# A WebAssembly component, which has no source here.\n"];
 const BUNDLE = /^#.*\btool\.tartlet\b/m; // Its files and packages would not go with an edit.
+const READ_ONLY = "This runs, but only an inferlet of one Python file can be edited here.";
 const NOT_KEPT = "This browser has no room for the draft, or keeps nothing. Download it.";
 
 /**
@@ -61,7 +62,9 @@ export function openNew(filename, source) {
 export async function prepare(signal) {
   await opening;
   if (current?.name) await refresh();
-  return describe(signal);
+  const found = await describe(signal);
+  if (found.source !== current.source) throw new Error("The inferlet has changed. Run it again.");
+  return found;
 }
 
 /** Sends the source unless the daemon has it, and brings the fields up to date. */
@@ -88,7 +91,7 @@ async function refresh() {
   const notice = newest
     ? [`${current.name} has been replaced. This is the version before, and Run runs it. `, again]
     : [`${current.name} has been removed. Download it to keep it.`];
-  $("notice").replaceChildren(...(current.isOutdated ? notice : []));
+  if (current.isOutdated) $("notice").replaceChildren(...notice);
 }
 
 async function fetchOne(choice) {
@@ -127,7 +130,7 @@ function showChoice() {
   $("choice").value = choice;
   $("discard").hidden = !drafts.isDraft(choice);
   $("save").disabled = $("download").disabled = !editable;
-  $("notice").replaceChildren();
+  $("notice").replaceChildren(...(editable ? [] : [READ_ONLY]));
 }
 
 function noteEdit() {
