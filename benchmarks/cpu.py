@@ -120,10 +120,13 @@ class Table:
         batch = [start + ending for ending in endings]
         self.client.run(INFERLETS / "first_token.py", prompt=start, save=True)
         setups = [setup for setup in self.setups if setup.weights == self._weights]
-        peers = {setup: self._peer(setup, batch, copied=True) for setup in setups}
-        setup = min(setups, key=lambda setup: peers[setup].decode([1] * 16, 3)[0])
-        for other in set(setups) - {setup}:
-            peers[other].close()
+
+        def trial(setup: llamacpp.Setup) -> float:
+            with closing(self._peer(setup, batch, copied=True)) as peer:
+                return peer.decode([1] * 16, 3)[0]
+
+        setup = min(setups, key=trial)
+        peer = self._peer(setup, batch, copied=True)
         with (
             Steady(self.client, [start] * 16, [[e] for e in endings], snapshot="prefix") as apart,
             Steady(self.client, [start], [endings], snapshot="prefix") as forks,
@@ -131,7 +134,7 @@ class Table:
             self.most_pages = self.client.status()["models"][0]["pages"]["in_use"]
             if self.most_pages < 16 * LONG // 16:
                 raise SystemExit("the streams share pages, which they should not")
-            rates = self._race({"tartlet": apart, "forks": forks}, peers[setup], batch, 16)
+            rates = self._race({"tartlet": apart, "forks": forks}, peer, batch, 16)
         forked = rates.pop("forks")
         yield row(f"tokens/s, decode, 16 streams at {LONG}", rates, 1.0, peer=str(setup))
         figures = {"tartlet": forked, "unshared": rates["tartlet"]}
