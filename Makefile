@@ -33,6 +33,7 @@ bench-gpu: .venv/installed-dev
 
 bench-features: .venv/installed-dev
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/techniques.py
 	$(BIN)/python benchmarks/neighbours.py
 	$(BIN)/python benchmarks/fair.py

@@ -2,12 +2,15 @@
 
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 rows = [row for row in json.load(sys.stdin)["rows"] if "target" in row]
-models = list(dict.fromkeys(row["model"] for row in rows))
+counts = Counter(row["model"] for row in rows)
+# The model with experts has fewer rows, and targets of its own.
+models = [model for model, count in counts.items() if count == max(counts.values())]
 figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
 for number, model in enumerate(models):
     own = [row for row in rows if row["model"] == model]

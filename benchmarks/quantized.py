@@ -125,6 +125,7 @@ if __name__ == "__main__":
     files = FILES[: 1 if options.quick else None]
     if options.model:
         files = [(options.model, weights) for weights in ("Q4_K_M", "Q8_0")]
+    tiny_peak()  # A backend that compiles its kernels has a higher peak.
     floor = tiny_peak()
     rows = []
     for model, weights in files:
