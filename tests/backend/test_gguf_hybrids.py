@@ -95,7 +95,7 @@ def test_a_family_gives_what_its_original_gives(files, name):
         assert_gives(files[name, kind], original)
     weights = loaded(original)[0].weights
     assert [layout.name for layout in weights.layouts] == ["Q8_0"] and not weights.widened
-    assert errors(original, "numba").median() < 0.4  # It rounds the inputs too.
+    assert errors(original, "recorded").median() < 0.4  # It rounds the inputs too.
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text, tower", "granitemoehybrid"])

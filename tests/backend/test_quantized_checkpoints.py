@@ -205,7 +205,7 @@ def test_a_hybrid_with_the_modules_that_qwen_leaves_out(family, name, modules, t
     checkpoint, _ = loaded(folder)
     assert checkpoint.config.layouts and checkpoint.weights.unused() == []
     assert_gives(folder, original, "torch")
-    assert_gives(folder, original, "numba")
+    assert_gives(folder, original, "recorded")
 
 
 @pytest.mark.parametrize("kernels", ["torch", "recorded", *ON_GPU])
@@ -243,7 +243,7 @@ def test_quantize_rounds_as_the_gguf_package_does(family, flag, tmp_path):
             tensors[key] = torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     save_file(tensors, original / "model.safetensors", {"format": "pt"})
     assert_gives(folder, original, "torch", quantize=flag)
-    assert_gives(folder, original, "numba" if family in HYBRID else "recorded", quantize=flag)
+    assert_gives(folder, original, "recorded", quantize=flag)
 
 
 def test_quantize_says_what_it_skips_or_cannot_do(pairs, tmp_path, caplog):

@@ -271,13 +271,18 @@ def operator(cluster):
         yield client
 
 
-def test_new_weights_are_at_every_replica_when_the_call_returns(operator, llama, tmp_path):
+def test_new_weights_are_at_every_replica_when_the_call_returns(operator, llama, thinker, tmp_path):
     each = for_each_replica(Guests(operator, tmp_path))
     assert operator.update_weights((model := trained(llama)).state_dict()) == 1
     served = [found for found in operator.status()["models"] if found["name"] == str(llama)]
     assert [found["weights_version"] for found in served] == [1, 1]
     for guest in each:
         assert guest(scores, tokens=TOKENS) == [expected(model), None, [1]]
+
+    assert operator.update_weights((second := trained(thinker)).state_dict(), str(thinker)) == 1
+    assert [found["weights_version"] for found in operator.status()["models"]] == [1] * 4
+    for guest in each:
+        assert guest.on(thinker)(scores, tokens=TOKENS) == [expected(second), None, [1]]
 
 
 def test_the_shipped_config_scales_down_and_the_old_replicas_drain_first(
