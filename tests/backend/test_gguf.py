@@ -121,7 +121,6 @@ def test_every_family_and_architecture_is_among_these(files):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_family_gives_what_its_original_gives(files, name):
     checkpoint, info = loaded(files[name])
-    assert checkpoint.weights.unused() == []
     assert [layout.name for layout in checkpoint.config.layouts] == ["Q8_0"]
     assert (info.vocab_size, info.chat_templates["default"]) == (310, tiny.CHATML)
     assert errors(files[name], "torch").max() < 1e-3

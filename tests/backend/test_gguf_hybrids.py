@@ -78,7 +78,6 @@ def tensors_of(file):
 
 
 def assert_gives(file, original, **options):
-    assert loaded(file, **options)[0].weights.unused() == []
     assert errors(file, "torch", original.with_suffix(""), **options).max() < 1e-3
 
 
@@ -100,7 +99,10 @@ def test_a_family_gives_what_its_original_gives(files, name):
 
 @pytest.mark.parametrize("name", ["qwen3_5_text, tower", "granitemoehybrid"])
 def test_a_file_of_floats_can_be_quantized(files, name):
-    assert_gives(files[name, "F32"], files[name, "Q8_0"], quantize="int8")
+    """8 bits hold these weights exactly, and 4 don't."""
+    file, original = files[name, "F32"], files[name, "Q8_0"]
+    assert_gives(file, original, quantize="int8")
+    assert 0.01 < errors(file, "torch", quantize="int4").median() < 2
 
 
 def test_an_older_qwen3_5_with_four_projections_and_only_the_interval(files, tmp_path):
@@ -155,11 +157,13 @@ def test_granite_with_experts_and_no_shared_mlp(files, tmp_path):
     file = files["granitemoehybrid", "F32"]
     original = shutil.copytree(file.with_suffix(""), tmp_path / "a")
     tensors = load_file(original / "model.safetensors")
-    for key in [key for key in tensors if ".shared_mlp." in key]:
-        tensors[key] = torch.zeros((0, 64) if "input" in key else (64, 0))
-    save_file(tensors, original / "model.safetensors", {"format": "pt"})
+    keys = sorted(key for key in tensors if ".shared_mlp." in key)
     tiny.edit_json(original / "config.json", shared_intermediate_size=0)
+    assert loaded(original)[0].weights.unused() == keys
+    tensors |= {key: torch.zeros((0, 64) if "input" in key else (64, 0)) for key in keys}
+    save_file(tensors, original / "model.safetensors", {"format": "pt"})
     assert_gives(original, original)
+    assert loaded(original)[0].weights.unused() == []
     shared = dict.fromkeys(name for name in tensors_of(file) if "_shexp" in name)
     settings = {"granitehybrid.expert_shared_feed_forward_length": None}
     assert_gives(ggufs.rewrite(file, tmp_path / "a.gguf", settings, shared), original)
@@ -208,11 +212,14 @@ def test_an_adapter_of_the_projection_that_the_converter_takes_apart_does_not_fi
         ("qwen3_5_text", {"nextn_predict_layers": 3}, {}, "nextn_predict_layers"),
         ("qwen3_5_text", {}, {"blk.0.ssm_conv1d.bias": np.ones(256, "f4")}, "ssm_conv1d.bias"),
         ("qwen3_5_text", {}, {"blk.0.ssm_a": None}, "linear_attn.A"),
+        ("qwen3_5_text", {}, {"blk.1.attn_sinks.weight": np.ones(4, "f4")}, "blk.1.attn_sinks"),
         ("qwen3_next", {"expert_weights_scale": 2.0}, {}, "expert_weights_scale"),
         ("lfm2", {"attention.sliding_window": 8}, {}, "sliding_window"),
         ("lfm2", {"attention.head_count_kv": [2, 0, 0]}, {}, "head_count_kv"),
         ("lfm2", {"shortconv.l_cache": 4}, {}, "l_cache"),
         ("lfm2", {}, {"dense_2.weight": np.ones((8, 64), "f4")}, "dense_2.weight"),
+        ("lfm2", {}, {"blk.0.ffn_down.bias": np.ones(64, "f4")}, "blk.0.ffn_down.bias"),
+        ("granitemoehybrid, dense", {}, {"blk.0.ffn_up.bias": np.ones(64, "f4")}, "ffn_up.bias"),
         ("granitemoehybrid", {"rope.dimension_count": 8}, {}, "dimension_count"),
         ("granitemoehybrid", {"ssm.state_size": None}, {}, "lacks the setting granitehybrid.ssm"),
     ],

@@ -56,7 +56,8 @@ class Weights:
         self._digests: dict[str, str] = {}
         self._in_files: set[str] = set()
         for name, entry in entries:
-            self._in_files.add(entry.name)
+            if entry.size:  # An empty one is never `unused`.
+                self._in_files.add(entry.name)
             if name == entry.name or name not in self.entries:
                 self.entries[name] = entry
 

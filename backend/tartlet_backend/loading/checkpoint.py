@@ -110,7 +110,15 @@ def _of_gguf(model: GgufModel, options: BackendOptions) -> Checkpoint:
             "memory and time. Q4_K_M, Q5_K_M, Q6_K and Q8_0 files stay quantized."
         )
         log.warning(WIDE_WEIGHTS, extra={"fields": {"model": options.model, "message": message}})
-    return Checkpoint.native(model.config, model.describe_text(options.tokenizer), weights, options)
+    text = model.describe_text(options.tokenizer)
+    checkpoint = Checkpoint.native(model.config, text, weights, options)
+
+    def decoder(kernels: Kernels) -> Decoder:
+        built = checkpoint.decoder(kernels)
+        weights.refuse_unused()
+        return built
+
+    return checkpoint._replace(decoder=decoder)
 
 
 def _of_long_tail(

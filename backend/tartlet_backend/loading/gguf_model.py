@@ -34,13 +34,14 @@ def _read_config(header: Header) -> ModelConfig:
     raw = original_config(header)
     family = FAMILIES[raw["model_type"]]
     config = family.read_config(family.DEFAULTS | raw)
-    # As in llama.cpp, each bias in the file counts. Its converter has added the norms' offset.
+    # No setting says which of these have a bias: they have one if the file does.
     biased = frozenset([*ATTENTION, *MLP, "qkv_proj", "gate_up_proj"])
     if config.states:
         biased |= {"in_proj", "out_proj", *config.biased}
     if config.context_length >= 1 << 31:
         raise ModelError("its rope's scaling gives an impossible context length. Fetch it again.")
     noted = (*config.caveats, *caveats(header))
+    # The converter has added the norms' offset to their weights.
     return replace(config, biased=biased, norm_offset=0.0, caveats=noted)
 
 

@@ -54,7 +54,6 @@ def block(scope: Scope, config: ModelConfig, number: int) -> Block:
 def _mlp(scope: Scope, config: ModelConfig) -> Sublayer:
     experts = granitemoe.experts(scope / "block_sparse_moe", config) if config.experts else None
     if experts and not config.intermediate:
-        scope.weights.pass_over([scope.full_name("shared_mlp")])  # Its tensors are empty.
         return experts
     shared = GatedMLP(scope / "shared_mlp", config, names=("input_linear", "output_linear"))
     return Sum(experts, shared) if experts else shared

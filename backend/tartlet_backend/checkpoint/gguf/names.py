@@ -155,7 +155,11 @@ def usual_name(name: str, architecture: str, family: str) -> str:
         return f"{prefix}{known[module]}.{kind}"
     if rest in known and (module or rest in _BARE):
         return prefix + known[rest]
-    raise ModelError(
+    raise no_place(name, architecture)
+
+
+def no_place(name: str, architecture: str) -> ModelError:
+    return ModelError(
         f"it has a tensor {name!r:.99}, for which Tartlet's {architecture} has no place. "
         "Use the original checkpoint, with --quantize if you like."
     )

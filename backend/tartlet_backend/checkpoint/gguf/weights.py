@@ -13,7 +13,7 @@ from torch import Tensor
 from tartlet_backend.checkpoint.blocks import FORMATS, has_finite_scales
 from tartlet_backend.checkpoint.config import ModelConfig, ModelError
 from tartlet_backend.checkpoint.gguf.header import Header
-from tartlet_backend.checkpoint.gguf.names import ROPE_TENSORS, layer_of, usual_name
+from tartlet_backend.checkpoint.gguf.names import ROPE_TENSORS, layer_of, no_place, usual_name
 from tartlet_backend.checkpoint.gguf.tiling import TILED, tiled_columns, tiled_rows
 from tartlet_backend.checkpoint.layouts import Layout
 from tartlet_backend.checkpoint.quantized import Blocks, Rows, as_planes, widen
@@ -30,7 +30,7 @@ class GgufWeights(Weights):
     is_plain = False
 
     def __init__(self, header: Header, config: ModelConfig) -> None:
-        architecture = header.settings["general.architecture"]
+        self._architecture = architecture = header.settings["general.architecture"]
         self._tensors = header.tensors
         self._paired_head = config.attention[0].head_dim if architecture in PAIRED_ROWS else 0
         rule = config.states.recurrence if config.states else None
@@ -88,6 +88,11 @@ class GgufWeights(Weights):
         stored = StoredTensor(shape, FLOATS.get(entry.dtype, torch.float32), split, layout)
         order = tiled_columns(self._tiled, name) if self._tiled else None
         return stored if order is None else _with_columns(stored, entry, order)
+
+    def refuse_unused(self) -> None:
+        """Call it after loading. In GGUF, a tensor's presence alone makes it part of the model."""
+        if unused := self.unused():
+            raise no_place(unused[0], self._architecture)
 
     def _float_type(self, entry: Entry) -> torch.dtype | None:
         return None if self._layout(entry) else FLOATS.get(entry.dtype, torch.float32)
