@@ -34,8 +34,9 @@ def launch(*words, **env):
         "80 Qwen3-30B-A3B auto quantized eager",
         "86 gpt-oss-20b auto quantized",
         "80 Gemma-4-31B auto",
-        "90 Qwen3.5-0.8B auto",
+        "90 Qwen3.5-0.8B auto quantized",
         "86 Granite-4.0-H-1B auto eager",
+        "86 LFM2-350M auto eager",
     ],
 )
 def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
@@ -60,6 +61,8 @@ def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
         names |= {"_convolve", "_step", "_relate_rows", "_scan_pieces", "gated_norm"}
     if "Qwen3.5" in case:
         names.add("gate")
+    if "LFM2" in case:
+        names.add("_convolve")
     if "eager" not in case:
         names |= {"_shrink", "_expand", "_steer"}
         whole, in_pieces = report["mixed"]

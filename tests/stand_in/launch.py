@@ -70,6 +70,7 @@ QUANTIZED = {
     "Qwen3-30B-A3B": {"_proj.weight": fp8(128)},
     "SmolLM2-360M": {"_proj.weight": with_zero_points(4, 64, True), "lm_head": Q8_0},
     "gpt-oss-20b": {"experts.*_proj$": MXFP4, "(proj|head|tokens).weight": Q8_0},
+    "Qwen3.5-0.8B": {"(qkv|down_proj|tokens).weight": Q6_K, r"proj(_\w)?.weight": Q4_K},
 }
 
 
