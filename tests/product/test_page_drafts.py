@@ -26,6 +26,12 @@ def shows(page, source):
     wait_until(lambda: page.source() == source)
 
 
+def notices(page, text):
+    """When the user comes back to the window."""
+    page.browser.execute_script("dispatchEvent(new Event('focus'))")
+    wait_until(lambda: page.text("#notice") == text)
+
+
 def kept(page):
     return str(page.browser.execute_script("return [{...localStorage}, {...sessionStorage}]"))
 
@@ -122,6 +128,12 @@ def test_what_is_shown_is_what_runs_after_an_upload_is_replaced(page, client, tm
     page.run()
     assert (page.source(), page.text("#output")) == (program("first"), "first")
     assert "replaced" in page.text("#notice")
+    upload(client, tmp_path, "first")
+    notices(page, "")
+    client._ask("DELETE", "inferlets", "mine")
+    notices(page, "mine has been removed. Download it to keep it.")
+    upload(client, tmp_path, "second")
+    page.browser.execute_script("dispatchEvent(new Event('focus'))")
     page.use("#notice button")
     shows(page, program("second"))
     page.run()
@@ -167,7 +179,7 @@ def test_a_new_one_is_downloaded_and_saved_as_an_upload(page, client, tmp_path):
     page["[name=depth]"]
     page.use("#new")
     wait_until(lambda: page.text("#drafts").startswith("untitled.py"))
-    page.paste(source := program("né"))
+    page.paste(source := "# It has no [tool.tartlet] table.\n" + program("né"))
     page.use("#download")
     wait_until(lambda: (file := tmp_path / "untitled.py").exists() and file.read_text() == source)
 
@@ -185,6 +197,7 @@ def test_a_new_one_is_downloaded_and_saved_as_an_upload(page, client, tmp_path):
     wait_until(lambda: not page.all("#drafts option"))
     assert page["#choice"].get_property("value") == "name:saved" and client.run("saved") == "né"
     client._ask("DELETE", "inferlets", "saved")
+    assert not page["#source"].get_property("readOnly") and page["#download"].is_enabled()
 
 
 def test_arguments_stay_with_their_inferlet(page):
@@ -232,3 +245,4 @@ def test_a_bundle_runs_but_cannot_be_saved_without_its_files(page, client, tmp_p
     client._ask("DELETE", "inferlets", "reader")
     assert page.text("#output") == "bundled" and not page["#save"].is_enabled()
     assert page["#source"].get_property("readOnly")
+    notices(page, "reader has been removed.")

@@ -201,6 +201,23 @@ def test_a_trace_of_tokens_has_their_details_and_the_guest_sees_nothing_of_it(gu
     assert marks == [mark | {"label": "x" * 200, "score": "-inf"}, mark | {"chosen": True}]
 
 
+def test_a_mark_of_a_sequence_that_the_trace_lacks_is_refused(guest):
+    async def main():
+        from componentize_py_types import Err
+        from wit_world.imports import kv
+
+        await Context().append([5]).prefill()
+        kv.annotate(1, "known", None, None)
+        try:
+            kv.annotate(2, "unknown", None, None)
+        except Err as error:
+            return error.value.kind(), error.value.message()
+
+    records, result = traced_tokens(guest, main)
+    assert result == ["invalid-argument", "the trace has no sequence 2."]
+    assert [each["label"] for each in records if each["event"] == "annotate"] == ["known"]
+
+
 def traced_tokens(guest, main):
     guest.client = guest.client.options(trace="tokens")
     run = guest.launch(main)

@@ -120,6 +120,9 @@ class Catalog:
         program = await self._program(tenant, inferlet)
         return await asyncio.to_thread(program.sources, self._limit)
 
+    async def is_bundle(self, tenant: str, inferlet: Inferlet) -> bool:
+        return "bundle" in await self.payload(tenant, inferlet)
+
     async def all(self, tenant: str) -> list[Inferlet]:
         uploads = await self._uploads.latest(tenant)
         own = {u.name: Inferlet(u.name, u.digest, "upload", u.description) for u in uploads}

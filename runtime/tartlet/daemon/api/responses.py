@@ -67,6 +67,7 @@ class Inferlets(BaseModel):
 
 class Source(BaseModel):
     files: dict[str, str]
+    bundle: bool
 
 
 class Snapshot(BaseModel):

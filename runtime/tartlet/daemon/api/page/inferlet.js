@@ -10,13 +10,13 @@ import * as problem from "./problem.js";
 import * as storage from "./storage.js";
 
 const NO_SOURCE = ["", "# A WebAssembly component, which has no source here.\n"];
-const BUNDLE = /^#.*\btool\.tartlet\b/m; // Its files and packages would not go with an edit.
 const READ_ONLY = "This runs, but only an inferlet of one Python file can be edited here.";
 const NOT_KEPT = "This browser has no room for the draft, or keeps nothing. Download it.";
 
 /**
  * It has a `choice`, a `filename`, its `source`, and whether it is `editable`. One of the daemon's
- * has a `name`, and the `ref` and the `parameters` of that very version. A draft has an `origin`.
+ * has a `name`, the `ref` and the `parameters` of that very version, and the `newestRef` of its
+ * name unless that was removed. A draft has an `origin`.
  */
 export let current = null;
 let wanted = null; // The last choice to be opened, until an edit.
@@ -85,13 +85,22 @@ async function describe(signal) {
 async function refresh() {
   const inferlets = await menu.listServed().catch(() => null);
   if (!inferlets || !current?.name) return;
-  const newest = inferlets.find(({ name }) => name === current.name);
-  current.isOutdated = newest?.ref !== current.ref;
-  const again = link("Open the new one", () => open(current.choice));
-  const notice = newest
-    ? [`${current.name} has been replaced. This is the version before, and Run runs it. `, again]
-    : [`${current.name} has been removed. Download it to keep it.`];
-  if (current.isOutdated) $("notice").replaceChildren(...notice);
+  const newestRef = inferlets.find(({ name }) => name === current.name)?.ref;
+  if (newestRef === current.newestRef) return; // The notice's button may be in use.
+  current.newestRef = newestRef;
+  showNotice();
+}
+
+function showNotice() {
+  const { name, ref, newestRef, editable } = current;
+  let notice = editable ? [] : [READ_ONLY];
+  if (name && !newestRef) {
+    notice = [`${name} has been removed.`, editable ? " Download it to keep it." : ""];
+  } else if (newestRef !== ref) {
+    const again = link("Open the new one", () => open(current.choice));
+    notice = [`${name} has been replaced. This is the version before, and Run runs it. `, again];
+  }
+  $("notice").replaceChildren(...notice);
 }
 
 async function fetchOne(choice) {
@@ -106,10 +115,12 @@ async function fetchOne(choice) {
     return { choice, filename: `${name}.py`, source, editable: true };
   }
   const { ref, parameters } = await ask("GET", `v1/inferlets/${name}`);
-  const files = Object.entries((await ask("GET", `v1/inferlets/${ref}/source`)).files);
-  const [filename, source] = files[0] ?? NO_SOURCE;
-  const editable = files.length === 1 && !BUNDLE.test(source);
-  return { choice, name, ref, parameters, filename, source, editable };
+  const { files, bundle } = await ask("GET", `v1/inferlets/${ref}/source`);
+  const sources = Object.entries(files);
+  const [filename, source] = sources[0] ?? NO_SOURCE;
+  // A bundle's data files and packages would not go with an edit.
+  const editable = sources.length === 1 && !bundle;
+  return { choice, name, ref, newestRef: ref, parameters, filename, source, editable };
 }
 
 function show(inferlet, undoable) {
@@ -130,7 +141,7 @@ function showChoice() {
   $("choice").value = choice;
   $("discard").hidden = !drafts.isDraft(choice);
   $("save").disabled = $("download").disabled = !editable;
-  $("notice").replaceChildren(...(editable ? [] : [READ_ONLY]));
+  showNotice();
 }
 
 function noteEdit() {

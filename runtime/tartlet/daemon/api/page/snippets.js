@@ -16,7 +16,7 @@ const quoted = (text) =>
 /** `args` is JSON. */
 export function show({ inferlet, model, args }) {
   const file = !inferlet.name && downloadName(inferlet.filename);
-  const named = inferlet.isOutdated ? inferlet.ref : inferlet.name;
+  const named = inferlet.ref === inferlet.newestRef ? inferlet.name : inferlet.ref;
   const run = { ...inferlet, file, target: file || named, model, args };
   $("as-curl").value = curl(run);
   $("as-python").value = python(run);

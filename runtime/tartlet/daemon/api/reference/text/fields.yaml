@@ -43,6 +43,7 @@ Inferlets:
   inferlets: The tenant's uploads, then the library.
 Source:
   files: Each file's text by its path.
+  bundle: Whether it came with a `[tool.tartlet]` table's data files and packages. Those are not among the `files`.
 
 Snapshot:
   name: What an inferlet loads it by.

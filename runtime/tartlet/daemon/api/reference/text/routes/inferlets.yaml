@@ -184,4 +184,5 @@ GET /v1/inferlets/{name}/source:
                 reply = await context.generate(16)
                 await context.save("greeting")
                 return reply.text
+        bundle: false
   errors: [no-inferlet, damaged-uploads]
