@@ -1,22 +1,18 @@
 """Chooses what runs in each step. There are no phases, only one budget of tokens."""
 
 import itertools
-import math
 import sys
 import time
 from collections.abc import Iterable, Mapping
 
 from tartlet_backend.kv.evictor import Evictor
 from tartlet_backend.kv.owner import Owner
-from tartlet_backend.kv.page import Extra
 from tartlet_backend.kv.pool import Pool
 from tartlet_backend.kv.sequence import Sequence, note_new_weights
 from tartlet_backend.plan import StepPlan
-from tartlet_backend.plan.hooks import NO_EFFECTS, Effects
 from tartlet_backend.plan.readouts import Masks, Readings
 from tartlet_backend.plan.slots import Slots
 from tartlet_backend.protocol import backend_pb2 as pb
-from tartlet_backend.protocol.layout import PAGE_SIZE
 from tartlet_backend.scheduler import admission, filling, pressure
 from tartlet_backend.scheduler.admission import Admission
 from tartlet_backend.scheduler.budget import Budget
@@ -24,7 +20,8 @@ from tartlet_backend.scheduler.constraints import CountSlots
 from tartlet_backend.scheduler.debts import Debts
 from tartlet_backend.scheduler.decode_rows import DecodeRows
 from tartlet_backend.scheduler.metrics import Metrics
-from tartlet_backend.scheduler.request import Generation, Request
+from tartlet_backend.scheduler.receiver import Receiver
+from tartlet_backend.scheduler.request import Request
 from tartlet_backend.scheduler.run import Run, Tenant
 from tartlet_backend.scheduler.shares import Shares
 from tartlet_backend.scheduler.step import HookedToken, Step
@@ -49,6 +46,7 @@ class Scheduler:
         self.debts = Debts()
         self._shares = Shares()
         self._decode_rows = DecodeRows(pool)
+        self._receiver = Receiver(self.changed, self.metrics, self.finish, self._abort)
         self._begun = 0  # Steps.
         self._moving: dict[Request, None] = {}  # Those that `then` has taken over.
         self._waiting: set[Tenant] = set()  # Those with work that the last step left out.
@@ -200,13 +198,13 @@ class Scheduler:
             if request in step.withdrawn:
                 continue
             for number in readouts:
-                self._receive(request, readings, number)
+                self._receiver.receive(request, readings, number)
             if is_last_chunk and not request.done:
                 del self.requests[request]
                 self._moving[request] = None
                 (request.then or self.finish)(request)
         if step.decoding:
-            self._receive_decoded(step, readings)
+            self._receiver.receive_decoded(step, readings)
         if step.runs:
             step.runs.commit()
 
@@ -354,6 +352,11 @@ class Scheduler:
         self._decode_rows.release(request)
         request.rewind(self.count_slots)
 
+    def _abort(self, request: Request, kind: str, message: str) -> None:
+        """Fails a request that may have rows in flight."""
+        self._rewind(request)
+        self.fail(request, kind, message)
+
     def _contain(self, step: Step, faults: Mapping[int, str]) -> None:
         """Fails the requests whose residual hooks gave no sound vector, and no others.
 
@@ -376,8 +379,7 @@ class Scheduler:
                         for each in flying:
                             each.withdrawn.add(other)
             if not request.done:
-                self._rewind(request)
-                self.fail(request, "invalid-argument", message)
+                self._abort(request, "invalid-argument", message)
 
     def _count_cached(self, request: Request) -> None:
         if settled := request.input.settle():
@@ -385,96 +387,6 @@ class Scheduler:
             request.run.cached_tokens += uncounted
             self.cached_tokens += uncounted
 
-    def _receive_decoded(self, step: Step, readings: Readings) -> None:
-        """`_receive` for `step.decoding`, with a short way for a plain sample."""
-        first = step.readout_count - len(step.decoding)
-        withdrawn = step.withdrawn
-        samples = readings.samples[first:]
-        eventful = {*readings.details, *readings.effects}
-        for number, request, sample in zip(itertools.count(first), step.decoding, samples):
-            request.run.computed_tokens += 1
-            request.failed_steps = 0
-            token, logprob, sampled_logprob = sample
-            is_nan = logprob != logprob or sampled_logprob != sampled_logprob
-            is_unusual = is_nan or number in eventful or request.report.has_effects
-            if request.done or is_unusual or (withdrawn and request in withdrawn):
-                if request not in withdrawn:
-                    self._receive(request, readings, number)
-            elif generation := request.generation:
-                report = request.report
-                report.samples.append(sample)
-                report.received = received = report.received + 1
-                is_uneventful = (
-                    received < request.launched  # So it has a placeholder, and is not the last.
-                    and received < report.due_at
-                    and (generation.prompt_length + received) % PAGE_SIZE > 1
-                    and token not in generation.stop_tokens
-                )
-                if is_uneventful:
-                    request.sequence.pages[-1].tokens[-1] = token
-                else:
-                    self._extend(request, generation, token)
-
-    def _receive(self, request: Request, readings: Readings, number: int) -> None:
-        if request.done:
-            return
-        token, logprob, sampled_logprob = readings.samples[number]
-        effects = readings.effects.get(number, NO_EFFECTS)
-        if math.isnan(logprob + sampled_logprob) or request.constraints.refusal or effects.fault:
-            self._rewind(request)
-            return self.fail(request, *_fault(request, logprob, effects))
-        request.report.receive(readings, number)
-        if generation := request.generation:
-            if request.report.received == 1:
-                arrived = generation.since
-                generation.since = time.monotonic()
-                self.metrics.time_to_first_token_seconds.add(generation.since - arrived)
-            self._extend(request, generation, token, effects)
-
-    def _extend(
-        self, request: Request, generation: Generation, token: int, effects: Effects = NO_EFFECTS
-    ) -> None:
-        sequence = request.sequence
-        received = request.report.received
-        length = sequence.starts[-1]
-        has_placeholder = length == generation.prompt_length + received
-        if has_placeholder:
-            sequence.pages[-1].tokens[-1] = token
-        newest = generation.prompt_length + received - 1
-        if effects.feed:
-            sequence.end_recomputable(newest)
-        if length % PAGE_SIZE <= 1:  # A page may have just become full.
-            sequence.match_prefix()
-        if not has_placeholder:
-            sequence.append_token(token)
-        if effects.feed:
-            sequence.set_extra(newest, Extra(effects.feed, 0))
-        is_last = token in generation.stop_tokens or received == request.spec.total
-        if hooks := request.hooks:
-            hooks.note_generated(newest + 1, effects.records)
-            if effects.stopped_by and hooks.may_stop(received):
-                request.report.progress.stopped_by = effects.stopped_by
-                is_last = True
-        if is_last:
-            self.finish(request)
-        elif received >= request.report.due_at:
-            self.changed[request] = None
-
 
 def _sequences_of(requests: Iterable[Request]) -> list[Sequence]:
     return [sequence for request in requests for sequence in request.sequences]
-
-
-def _fault(request: Request, logprob: float, effects: Effects) -> tuple[str, str]:
-    """The kind and the message of a readout's failure."""
-    if refusal := request.constraints.refusal:
-        return refusal.kind, refusal.message
-    if effects.fault and not math.isnan(logprob):
-        return "invalid-argument", effects.fault
-    if math.isnan(logprob):
-        cause = "Check its inputs and weights; after an overflow, try another --dtype."
-        return "internal", f"the model computed NaN. {cause}"
-    causes = (
-        "the sampler, the grammar and the hooks" if request.hooks else "the sampler and the grammar"
-    )
-    return "invalid-argument", f"{causes} leave no token to draw."

@@ -138,7 +138,7 @@ class Step:
         """A short way through `add` for most rows: the newest token of a generation that is under
         way, in a page of its own. Gives the others, whose rows are still to be added.
 
-        This loop and `Scheduler._receive_decoded` are most of the host's time for a step.
+        This loop and `Receiver.receive_decoded` are most of the host's time for a step.
         """
         self.tried += generations
         chosen = self._chosen
