@@ -11,6 +11,8 @@ from test_configs import loaded
 import families
 import tiny
 from tartlet_backend.checkpoint.config import ModelError
+from tartlet_backend.loading.loader import load
+from tartlet_backend.protocol import BackendOptions
 
 PEAK = """
 import re, sys, torch
@@ -49,6 +51,19 @@ def test_a_model_that_cannot_fit_says_so_before_a_tensor_is_read(name, monkeypat
     size = sum(x.nbytes for x in load_file(path / "model.safetensors").values())
     with pytest.raises(ModelError, match=rf"take {size / 1e6:.1f} MB in float32.* 0\.2 MB free"):
         loaded(path)
+
+
+def test_pages_get_the_memory_that_the_states_leave(monkeypatch):
+    def counts(states):
+        options = BackendOptions("m", "cpu", "float32", kernels="torch", states=states)
+        info = load(checkpoint, options, None).info
+        return info.pool_pages, info.pool_states
+
+    checkpoint = loaded(families.model("qwen3_5_text"))
+    monkeypatch.setattr("tartlet_backend.process.memory.available", lambda: 200 << 20)
+    pages, states = counts(None)
+    for given, share in (states, 1), (states // 10, 1.9), (3 * states, 0.25):
+        assert counts(given) == (pytest.approx(share * pages, rel=0.01), given)
 
 
 def test_a_long_load_logs_its_progress(llama, monkeypatch, caplog):

@@ -133,12 +133,14 @@ def build(
         device, info.vocab_size, options.array_memory
     )
     swap_space = memory.available() if gpu else _free_disk(options.swap_dir)
-    if config.states:  # Pages and states get half of each.
-        pool_bytes //= 2
+    for_states = 0
+    if config.states:
+        for_states = options.states * _state_bytes(config) if options.states else pool_bytes // 2
         swap_space //= 2
-    info.pool_pages = pages = _pages(options.kv_tokens, pool_bytes // page_bytes)
+    for_pages = max(pool_bytes - for_states, pool_bytes // 8)
+    info.pool_pages = pages = _pages(options.kv_tokens, for_pages // page_bytes)
     info.swap_pages = _pages(options.swap_tokens, swap_space // 2 // page_bytes)
-    _count_states(config, options, info, page_bytes, pool_bytes)
+    _count_states(config, options, info, page_bytes, for_states)
     store = TensorStore(decoder, pages, options.swap_dir, info.pool_states)
     counts = info.pool_states, info.swap_states, info.state_pages
     states = States(store.states, *counts) if store.states else None
@@ -230,13 +232,17 @@ def _pages(tokens: int | None, default: int) -> int:
     return max(1, min(default, 1 << 18)) if tokens is None else -(-tokens // PAGE_SIZE)
 
 
+def _state_bytes(config: ModelConfig) -> int:
+    return 4 * config.states.size * len(config.state_layers) if config.states else 0
+
+
 def _count_states(
     config: ModelConfig, options: BackendOptions, info: pb.ModelInfo, page_bytes: int, free: int
 ) -> None:
     """By default they take as much memory as the pages, there and in the swap space."""
     if not config.states:
         return
-    state_bytes = 4 * config.states.size * len(config.state_layers)
+    state_bytes = _state_bytes(config)
     info.state_layers[:] = config.state_layers
     info.state_pages = -(-state_bytes // page_bytes)
     usual = free // state_bytes
