@@ -8,6 +8,7 @@ from base64 import b64encode
 import httpx
 import pytest
 import torch
+from test_operations import SECRET, Remote
 
 import families
 import reference
@@ -273,6 +274,38 @@ def test_streams_go_on_after_a_crash_and_new_weights_meet_no_old_state(hybrid, t
         guest(scores, tokens=TOKENS)
         version = client.update_weights((model := trained(hybrid)).named_parameters())
         assert guest(scores, tokens=TOKENS) == [expected(model), None, [version]]
+
+
+def test_a_traced_stream_goes_on_with_a_backend_that_is_back_with_other_sizes(hybrid, tmp_path):
+    """By default they follow the free memory, and so differ at each start."""
+
+    async def main():
+        stream = Context().append([5, 6, 7]).stream(300, ignore_eos=True)
+        steps = [await anext(stream)]
+        emit(None)
+        await receive()
+        return [step.token for step in steps + [step async for step in stream]]
+
+    remote = Remote(hybrid, "--states", 40, "--swap-tokens", 4096, "--threads", 2)
+    settings = {"backend_secret": SECRET, "data_dir": tmp_path / "data"}
+    with remote, tartlet.local(backend=remote.url, **settings) as client:
+        guest = Guests(client.options(trace="tokens"), tmp_path)
+        records = []
+        for event in (run := guest.launch(main)).events():
+            if event["type"] == "trace":
+                records.append(event["value"])
+            elif event["type"] == "output":
+                remote.child.kill()
+                remote.process.wait(30)
+                remote.start("--states", 30, "--swap-tokens", 2048, "--threads", 1)
+                run.close_input()
+        tokens = run.result()
+        assert states(client)["total"] == 30
+    logprobs = [
+        each["logprob"] for x in records if x["event"] == "generate" for each in x["details"]
+    ]
+    rows = reference.logprobs(hybrid, [5, 6, 7, *tokens])[2:-1]
+    assert logprobs == pytest.approx(rows[range(300), tokens].tolist(), abs=1e-3)
 
 
 def test_the_sample_of_a_snapshot_with_states_opens_and_states_count_for_a_guest(tmp_path):

@@ -36,8 +36,8 @@ class Remote:
         self._words = "--model", model, "--dtype", "float32", "--backend-secret", SECRET, *words
         self.port, self._stderr = 0, stderr
 
-    def start(self):
-        line = [TARTLET, "backend", "--port", str(self.port), *map(str, self._words)]
+    def start(self, *more):
+        line = [TARTLET, "backend", "--port", str(self.port), *map(str, self._words + more)]
         self.process = subprocess.Popen(
             line, stdout=subprocess.PIPE, stderr=self._stderr, text=True
         )

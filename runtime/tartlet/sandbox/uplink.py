@@ -13,6 +13,7 @@ from tartlet.host.link import Link
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.backend_pb2_grpc import BackendStub
 from tartlet_backend.protocol.endpoint import Endpoint
+from tartlet_backend.protocol.restarts import is_same_model, renew
 
 log = logging.getLogger(__name__)
 RETRY_SECONDS = 0.1
@@ -67,11 +68,9 @@ class Uplink:
         if not (link := self.link):
             link = self.link = await asyncio.to_thread(Link, info, self._flush, None)
             link.shares_disk = self._shares_disk
-        link.info.pool_pages = info.pool_pages
-        link.info.swap_pages = info.swap_pages
-        link.info.kernels = info.kernels
-        if link.info != info:  # Another model is there now, as the daemon's log says.
+        if not is_same_model(link.info, info):  # The daemon's log says so.
             return await asyncio.sleep(10 * RETRY_SECONDS)
+        renew(link.info, info)
 
         weight = 0
 

@@ -17,6 +17,7 @@ from tartlet.text.template import ChatTemplate
 from tartlet_backend.protocol import backend_pb2 as pb
 from tartlet_backend.protocol.backend_pb2_grpc import BackendStub
 from tartlet_backend.protocol.endpoint import Endpoint
+from tartlet_backend.protocol.restarts import is_same_model
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 0.5
@@ -65,7 +66,6 @@ class Backend:
         self.info: pb.ModelInfo | None = None
         self.weights_version = 0  # The newest that it is known to have had, in any life.
         self.adapters_in_use: set[str] = set()  # As of its last answer.
-        self._kernels = ""
         self._failure: TartletError | None = None
         self._loaded = asyncio.Event()
 
@@ -134,7 +134,7 @@ class Backend:
         status["restarts"] = self.backoff.deaths
         if self.info:
             status |= {"device": self.info.device, "dtype": self.info.dtype}
-            status["kernels"] = self._kernels
+            status["kernels"] = self.info.kernels
         if self._failure:
             status["error"] = self._failure.to_json()
         if answer:
@@ -250,16 +250,11 @@ class Backend:
     async def _live(self, users: Users, prepare: Prepare) -> str:
         """One life of it. Returns the cause of its death."""
         async with self.location.opened() as (stub, info):
-            info.pool_pages = info.swap_pages = 0  # They follow the free memory.
-            # Each start checks them anew.
-            kernels = info.kernels
-            info.kernels = ""
-            if info != (self.info or info):
+            if self.info and not is_same_model(self.info, info):
                 raise TartletError("backend-lost", "it has another model now. Restart the daemon.")
             self.name = info.name
             self.info = info
             self._stub = stub
-            self._kernels = kernels
             self.backoff.born()
 
             async def attach() -> None:
