@@ -71,6 +71,7 @@ def test_nothing_of_a_tenants_is_left_for_the_next(page, keyed, tmp_path):
     page.fill(note="secret too")
     page.run()
     page.use("#as-code")
+    page["dialog[open]"]
     assert ada not in everything() and "$TARTLET_API_KEY" in everything()
     page.press(Keys.ESCAPE)
     assert page.text("#key-button") == "Tenant: ada" and page.text("#output") == "secretsecret too"
@@ -128,17 +129,24 @@ def test_what_is_shown_is_what_runs_after_an_upload_is_replaced(page, client, tm
     page.run()
     assert (page.source(), page.text("#output")) == (program("first"), "first")
     assert "replaced" in page.text("#notice")
+    client._ask("DELETE", "inferlets", "mine")
+    notices(page, removed := "This version of mine has been removed. Download it to keep it.")
     upload(client, tmp_path, "first")
     notices(page, "")
+    assert page["#choice"].get_property("value") == "name:mine"
     client._ask("DELETE", "inferlets", "mine")
-    notices(page, "mine has been removed. Download it to keep it.")
     upload(client, tmp_path, "second")
-    page.browser.execute_script("dispatchEvent(new Event('focus'))")
+    page.run()
+    assert (page.text("#output"), page.text("#notice")) == ("first", f"{removed} Open the new one")
     page.use("#notice button")
     shows(page, program("second"))
     page.run()
-    client._ask("DELETE", "inferlets", "mine")
     assert page.text("#output") == "second" and not page.text("#notice")
+    upload(client, tmp_path, "third")
+    page.use("#as-code")
+    page["dialog[open]"]
+    assert client.run(page["#as-command"].get_property("value").split()[-1]) == "second"
+    client._ask("DELETE", "inferlets", "mine")
 
 
 def test_two_tabs_keep_both_their_edits(page, client):
@@ -245,4 +253,4 @@ def test_a_bundle_runs_but_cannot_be_saved_without_its_files(page, client, tmp_p
     client._ask("DELETE", "inferlets", "reader")
     assert page.text("#output") == "bundled" and not page["#save"].is_enabled()
     assert page["#source"].get_property("readOnly")
-    notices(page, "reader has been removed.")
+    notices(page, "This version of reader has been removed.")

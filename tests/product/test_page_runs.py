@@ -154,6 +154,7 @@ async def main():
 def test_a_run_is_offered_as_code_that_works(page, client, tmp_path):
     def run_each(expected):
         page.use("#as-code")
+        page["dialog[open]"]
         if page["#code-download"].is_displayed():
             page.use("#code-download")
             wait_until((tmp_path / "branches.py").exists)
@@ -163,7 +164,9 @@ def test_a_run_is_offered_as_code_that_works(page, client, tmp_path):
             env = os.environ | {"PATH": path, "no_proxy": "*"}
             done = subprocess.run([program, "-c", code], cwd=tmp_path, env=env, capture_output=True)
             printed = done.stdout.decode()
-            if name == "curl":
+            if name == "curl" and "/events" in code:
+                printed = json.loads(printed.rpartition("data:")[2])["value"]
+            elif name == "curl":
                 printed = json.loads(printed[printed.rindex('{"id"') :])["result"]
             assert printed.strip().endswith(expected.strip()), (code, done.stderr)
         page.press(Keys.ESCAPE)
@@ -180,10 +183,19 @@ def test_a_run_is_offered_as_code_that_works(page, client, tmp_path):
     page.run()
     run_each(repr([text, 2**64 - 1, [True, None, {"a": "null"}], {"class": 1, "a-b": 2}]))
     assert not (tmp_path / "x").exists()
-    page.choose("best-of-n")
-    page.fill(prompt=PROMPT, seed=1, max_tokens=6)
-    page.run()
-    run_each(client.run("best-of-n", prompt=PROMPT, seed=1, max_tokens=6))
+    (tmp_path / "hear.py").write_text("""from tartlet_sdk import receive
+async def main():
+    return repr([await receive() for _ in range(3)])
+""")
+    client.upload(tmp_path / "hear.py")
+    page.browser.refresh()
+    page.choose("hear")
+    page.run(until="waiting for a message")
+    page["#message"].send_keys(text, Keys.ENTER, "-n", Keys.ENTER)
+    page.use("#end-input")
+    page.wait_for("done")
+    run_each(repr([text, "-n", None]))
+    client._ask("DELETE", "inferlets", "hear")
 
 
 def test_it_says_when_the_daemon_hangs_restarts_or_drains(page, llama, tmp_path):

@@ -2,7 +2,7 @@
 
 import { ask, request } from "./api.js";
 import * as fields from "./arguments.js";
-import { $, link } from "./dom.js";
+import { $, element, link } from "./dom.js";
 import * as drafts from "./drafts.js";
 import * as editor from "./editor.js";
 import * as menu from "./menu.js";
@@ -15,8 +15,8 @@ const NOT_KEPT = "This browser has no room for the draft, or keeps nothing. Down
 
 /**
  * It has a `choice`, a `filename`, its `source`, and whether it is `editable`. One of the daemon's
- * has a `name`, the `ref` and the `parameters` of that very version, and the `newestRef` of its
- * name unless that was removed. A draft has an `origin`.
+ * has a `name`, and the `ref` and the `parameters` of that very version, which may have been
+ * replaced since (`hasSuccessor`) or removed (`isRemoved`). A draft has an `origin`.
  */
 export let current = null;
 let wanted = null; // The last choice to be opened, until an edit.
@@ -71,7 +71,9 @@ export async function prepare(signal) {
 async function describe(signal) {
   const turn = ++descriptions;
   if (!current) throw new Error("No inferlet is open. Choose one.");
-  const shown = { ...current };
+  // The source is all that is left of a removed version.
+  const isUnknown = current.isRemoved && current.editable;
+  const shown = { ...current, ...(isUnknown && { name: null, ref: null }) };
   const query = new URLSearchParams({ filename: shown.filename });
   const body = (described = shown.source);
   const { ref, parameters } = shown.ref
@@ -81,26 +83,36 @@ async function describe(signal) {
   return { ...shown, ref };
 }
 
-/** Renews the menu, and says so if the daemon has another version by now. */
+/** Renews the menu, and says so if the daemon has another version by now, or none. */
 async function refresh() {
   const inferlets = await menu.listServed().catch(() => null);
-  if (!inferlets || !current?.name) return;
-  const newestRef = inferlets.find(({ name }) => name === current.name)?.ref;
-  if (newestRef === current.newestRef) return; // The notice's button may be in use.
-  current.newestRef = newestRef;
-  showNotice();
+  const shown = current;
+  if (!inferlets || !shown?.name) return;
+  $("choice").value ||= shown.choice; // It may be back in the menu.
+  const newest = inferlets.find(({ name }) => name === shown.name);
+  shown.hasSuccessor = newest && newest.ref !== shown.ref;
+  shown.isRemoved = !newest || (shown.hasSuccessor && (await isMissing(shown.ref)));
+  if (shown === current) showNotice();
 }
 
+const isMissing = (ref) =>
+  request("GET", `v1/inferlets/${ref}`).then(
+    () => false,
+    (error) => error.kind === "not-found",
+  );
+
 function showNotice() {
-  const { name, ref, newestRef, editable } = current;
-  let notice = editable ? [] : [READ_ONLY];
-  if (name && !newestRef) {
-    notice = [`${name} has been removed.`, editable ? " Download it to keep it." : ""];
-  } else if (newestRef !== ref) {
-    const again = link("Open the new one", () => open(current.choice));
-    notice = [`${name} has been replaced. This is the version before, and Run runs it. `, again];
+  const { name, editable, hasSuccessor, isRemoved } = current;
+  let text = editable ? "" : READ_ONLY;
+  if (isRemoved) {
+    text = `This version of ${name} has been removed.${editable ? " Download it to keep it." : ""}`;
+  } else if (hasSuccessor) {
+    text = `${name} has been replaced. This is the version before, and Run runs it.`;
   }
-  $("notice").replaceChildren(...notice);
+  const again = hasSuccessor ? [" ", link("Open the new one", () => open(current.choice))] : [];
+  const notice = element("div", {}, text, ...again);
+  if ($("notice").textContent === notice.textContent) return; // Its button may be in use.
+  $("notice").replaceChildren(...notice.childNodes);
 }
 
 async function fetchOne(choice) {
@@ -120,7 +132,7 @@ async function fetchOne(choice) {
   const [filename, source] = sources[0] ?? NO_SOURCE;
   // A bundle's data files and packages would not go with an edit.
   const editable = sources.length === 1 && !bundle;
-  return { choice, name, ref, newestRef: ref, parameters, filename, source, editable };
+  return { choice, name, ref, parameters, filename, source, editable };
 }
 
 function show(inferlet, undoable) {

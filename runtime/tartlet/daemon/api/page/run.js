@@ -26,6 +26,7 @@ export class Run {
   #pause = DRAW_MS;
   #stopped = false;
   #inputOpen = true;
+  #messages = null; // A list, once it has asked for one or was sent one.
   #sent = Promise.resolve();
 
   async execute() {
@@ -41,7 +42,7 @@ export class Run {
       const response = await request("POST", "v1/runs", { body, type: JSON_TYPE, signal });
       output.clear();
       $("as-code").hidden = false;
-      $("as-code").onclick = () => snippets.show(order);
+      $("as-code").onclick = () => snippets.show(order, this.#messages);
       for await (const batch of batches(response)) {
         batch.forEach((event) => this.#take(event));
         this.#timer ??= setTimeout(() => this.#draw(), this.#pause);
@@ -72,12 +73,14 @@ export class Run {
   }
 
   send(text) {
+    (this.#messages ??= []).push(text);
     output.add({ type: "message", value: text });
     output.flush();
     this.#tell("POST", { body: JSON.stringify(text), type: JSON_TYPE });
   }
 
   endInput() {
+    this.#messages ??= [];
     this.#allowInput(false);
     this.#tell("DELETE");
   }
@@ -100,6 +103,7 @@ export class Run {
       this.#forest.add(value);
       this.#stopwatch.add(value);
     } else if (type === "receiving" && this.#inputOpen) {
+      this.#messages ??= [];
       showState("waiting", "waiting for a message");
       if (document.activeElement === $("run")) $("message").focus();
     } else if (type === "usage") {
