@@ -42,7 +42,7 @@ def test_adapters_hooks_readouts_and_snapshots_work_as_ever(files, llama, own_se
         return found, steps[-1].records["size"], nexts
 
     async def elsewhere():
-        with refused("invalid-argument", "differs in", "format"):
+        with refused("invalid-argument", "differs in", "quantization", "with weights in"):
             await Context.load("saved")
 
     data = {"data_dir": str(tmp_path / "data")}

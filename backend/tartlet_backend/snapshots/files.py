@@ -252,12 +252,18 @@ class SnapshotFiles:
         if variant.adapter and not self._adapter_digest(variant.adapter) and not differing:
             differing = ["adapter"]
         if differing:
+            parts = " and ".join("quantization" if x == "format" else x for x in differing)
             raise TartletError(
                 "invalid-argument",
-                f"snapshot {name!r} doesn't fit {self._info.name} in {ours['dtype']}: its "
-                f"fingerprint differs in {' and '.join(differing)}. It was saved with "
-                f"{metadata['model']} in {theirs.get('dtype')}: serve that, or compute it anew.",
+                f"snapshot {name!r} doesn't fit {self._info.name} in {_precision(ours)}: its "
+                f"fingerprint differs in {parts}. It was saved with "
+                f"{metadata['model']} in {_precision(theirs)}: serve that, or compute it anew.",
             )
+
+
+def _precision(fingerprint: dict[str, str]) -> str:
+    quantized = f" with weights in {fingerprint['format']}" if "format" in fingerprint else ""
+    return f"{fingerprint.get('dtype')}{quantized}"
 
 
 def _check_prefix(name: str, tokens: list[int], expected: list[int]) -> None:
