@@ -34,6 +34,7 @@ async def main(
     budget: Annotated[int | None, "the most tokens of reasoning"] = None,
     previous: Annotated[list[int] | None, "tokens that the prompt may start with"] = None,
     detailed: Annotated[bool, "the last piece has all tokens, and those of reasoning"] = False,
+    at_once: Annotated[int | None, "the most choices that hold KV"] = None,
 ) -> int:
     variables = {"add_generation_prompt": True} | (template or {})
     root = Context(adapter=adapter)
@@ -67,9 +68,14 @@ async def main(
                 last |= {"tokens": context.tokens, "reasoning_tokens": choice.reasoning_tokens()}
         emit({"index": index, "text": "", **last})
 
+    async def take_turns() -> None:
+        for index, drawing in waiting:
+            await choose(index, drawing)
+
     if len(samplers) > 1:
         await root.prefill()  # Otherwise each fork would count the cached tokens.
-    await asyncio.gather(*map(choose, range(len(samplers)), samplers))
+    waiting = enumerate(samplers)
+    await asyncio.gather(*(take_turns() for _ in samplers[:at_once]))
     return len(root)
 
 

@@ -21,10 +21,13 @@ async def main(
     echo: bool = False,
     stream: bool = False,
     adapter: str | None = None,
+    at_once: Annotated[int | None, "the most prompts, and choices, that hold KV"] = None,
 ) -> int:
     contexts = [Context(adapter=adapter).append(prompt) for prompt in prompts]
     tokenizer = contexts[0].model.tokenizer
     options |= {"top": top or 0, "grammar": None if schema is None else Grammar.json(schema)}
+    most = at_once or len(prompts) * len(samplers)
+    prompt_turn, choice_turn = asyncio.Semaphore(most), asyncio.Semaphore(most)
 
     def row(token: int, logprob: float | None, others: list[tuple[int, float]]) -> list[Any]:
         tokens, logprobs = zip((token, logprob), *others, strict=True)
@@ -34,6 +37,10 @@ async def main(
         if top is None:
             return {"text": text}
         return {"text": text, "logprobs": [row(s.token, s.logprob, s.top) for s in steps]}
+
+    async def in_turn(turn: asyncio.Semaphore, work: Any, *arguments: Any) -> None:
+        async with turn:
+            await work(*arguments)
 
     async def choose(index: int, context: Context, sampler: Sampler) -> None:
         if stream:
@@ -61,10 +68,13 @@ async def main(
         if len(samplers) > 1 and tokens:
             await context.prefill()  # Otherwise each fork would count the cached tokens.
         drawing = [Sampler(bias=dict(bias or ()), count_from=len(tokens), **s) for s in samplers]
-        work = [choose(i, context.fork(), sampler) for i, sampler in enumerate(drawing, first)]
+        work = [
+            in_turn(choice_turn, choose, index, context.fork(), sampler)
+            for index, sampler in enumerate(drawing, first)
+        ]
         context.close()
         await asyncio.gather(*work)
 
     length = sum(map(len, contexts))
-    await asyncio.gather(*map(complete, range(len(prompts)), contexts))
+    await asyncio.gather(*(in_turn(prompt_turn, complete, *each) for each in enumerate(contexts)))
     return length

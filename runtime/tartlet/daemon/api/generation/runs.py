@@ -59,6 +59,9 @@ class Runs:
 
     async def choices(self, name: str, arguments: dict[str, Any]) -> AsyncIterator[list[Piece]]:
         """From one of the library's inferlets that emit pieces."""
+        info = self._daemon.backends[self.target.model].info
+        if info and info.pool_states:  # Each choice holds a state, and fewer than these can run.
+            arguments = arguments | {"at_once": info.pool_states // 2}
         record = await self.launch_own(name, arguments)
         async for _, events in record.read(0, follow=True, paces=True):
             if pieces := [Piece(**json.loads(value)) for type, value in events if type == "output"]:
