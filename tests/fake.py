@@ -92,6 +92,9 @@ class StateStore:
     def swap_in(self, swap_slot, slot):
         self.slots[slot] = self.swap.pop(swap_slot)
 
+    def clear_swap(self):
+        self.swap.clear()
+
     def read(self, slot, swap_slot):
         return self.swap[swap_slot] if slot == NOWHERE else self.slots[slot]
 
@@ -156,6 +159,9 @@ class Device:
 
     def swap_in(self, slot, block):
         self._fill(block, self.swap[slot])
+
+    def clear_swap(self):
+        self.swap.clear()
 
     def read(self, addresses):
         return [

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from test_configs import loaded
 
 import families
 import tiny
+from driver import Driver
 from tartlet_backend.checkpoint.config import ModelError
 from tartlet_backend.loading.loader import load
 from tartlet_backend.protocol import BackendOptions
@@ -73,3 +75,19 @@ def test_a_long_load_logs_its_progress(llama, monkeypatch, caplog):
         record.fields["percent"] for record in caplog.records if record.message == "loading"
     ]
     assert percents == sorted(percents) and percents[0] < 50 and percents[-1] == 100
+
+
+def test_the_swap_files_are_empty_when_nothing_is_swapped(tmp_path):
+    def sizes():
+        files = Path("/proc/self/fd").iterdir()
+        return [file.stat().st_size for file in files if file.resolve().parent == tmp_path]
+
+    options = BackendOptions("m", "cpu", kv_tokens=64, states=3, swap_dir=str(tmp_path))
+    driver = Driver(load(loaded(families.model("qwen3_5_text")), options, None).engine)
+    sequences = [driver.create([token] * 20) for token in range(5)]
+    for sequence in sequences:
+        driver.finish(driver.forward(sequence))
+    assert len(sizes()) == 2 and all(sizes())
+    for sequence in sequences:
+        driver.send(drop=sequence)
+    assert sizes() == [0, 0]

@@ -55,6 +55,21 @@ def test_a_second_turn_computes_its_new_tokens_and_less_than_two_pages(overlap, 
     assert driver.results[request].cached_tokens == (0 if same_context else 790 - rows)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_long_chats_do_not_push_out_each_others_last_checkpoints(overlap):
+    """They pass 35 intervals. Going back within the newest still costs less than one."""
+    driver = start((24, 0), overlap=overlap)
+    chats = [[100 + number, *PROMPT[:1899]] for number in range(5)]
+    for chat in chats:
+        (reply,) = driver.finish(driver.generate(sequence := driver.create(chat), 20))
+        driver.send(drop=sequence)
+        chat += reply.tokens
+    for chat in [*(chat + PROMPT[:30] for chat in chats), chats[-1][:1600]]:
+        rows = computed(driver, driver.generate(sequence := driver.create(chat), 1))
+        driver.send(drop=sequence)
+        assert rows == 1600 % INTERVAL if len(chat) == 1600 else rows < 30 + 32
+
+
 def test_a_turn_whose_history_was_rewritten_computes_at_most_one_interval_more():
     driver = start()
     driver.finish(driver.generate(sequence := driver.create(PROMPT[:1000]), 100))

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -45,6 +46,9 @@ class TensorStore:
     def swap_in(self, slot: int, block: int) -> None:
         for group, part in zip(self.cache.groups, self._swapped(slot), strict=True):
             group[:, block : block + 1] = part
+
+    def clear_swap(self) -> None:
+        self._swap.clear()
 
     def read(self, addresses: list[Address]) -> list[Tensor]:
         count = len(addresses)
@@ -102,6 +106,9 @@ class TensorStateStore:
     def swap_in(self, swap_slot: int, slot: int) -> None:
         self._swap.get_into(swap_slot, self._states[slot].flatten())
 
+    def clear_swap(self) -> None:
+        self._swap.clear()
+
     def read(self, slot: int, swap_slot: int) -> Tensor:
         if slot != NOWHERE:
             return self._states[slot].clone()
@@ -133,6 +140,11 @@ class _SwapFile:
         if os.preadv(self._file.fileno(), [data], slot * block.nbytes) != block.nbytes:
             raise OSError("the swap file is cut short")
 
+    def clear(self) -> None:
+        """Gives the disk's space back."""
+        with suppress(OSError):  # Then it stays as it is.
+            self._file.truncate(0)
+
 
 class _SwapMemory:
     """For a GPU: pinned host memory, which grows to the most that was ever swapped.
@@ -155,3 +167,6 @@ class _SwapMemory:
 
     def get_into(self, slot: int, block: Tensor) -> None:
         block.copy_(self._slots[slot], non_blocking=True)
+
+    def clear(self) -> None:
+        """It stays, since pinning memory again would stall a step."""

@@ -92,7 +92,7 @@ def _check_states(
         {each for owner in states.owners for each in owner.states},
         {each for owner in states.owners for each in owner.swapped_states},
     )
-    if listed != expected or resident & swapped:
+    if listed != expected or resident & swapped or states.spare.keys() - states.cached.keys():
         yield "a checkpoint is in the wrong list"
     slots = [0, *states.free, *states.freed, *(each.slot for each in resident)]
     yield from _check_owners("state slot", slots, 1 + states.total)

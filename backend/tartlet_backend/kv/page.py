@@ -35,6 +35,7 @@ class Checkpoint:
     resumers: int = 0  # Those of the sequences that would go on from it.
     written_in: int = -1
     owner: Owner = NOBODY
+    is_spare: bool = False  # It only ends an interval, and nobody has come back to it.
 
     @property
     def is_filled(self) -> bool:

@@ -135,3 +135,5 @@ class Pool:
             page.swap_slot = NOWHERE
             page.owner.slots -= 1
             page.owner.swapped.pop(page, None)
+            if not self.swapped:
+                self.store.clear_swap()

@@ -14,6 +14,9 @@ from tartlet_backend.protocol.layout import PAGE_SIZE
 
 # A running request reads one state and writes the next, and the step before may still be in flight.
 SLOTS_TO_RUN = 3
+# Spare checkpoints beyond this part of the slots are dropped first. Otherwise a few long prompts
+# would push out those from which all other chats go on.
+SPARE_PART = 0.25
 IsNeeded = Callable[[Checkpoint], bool]
 
 
@@ -30,6 +33,7 @@ class States:
         self.swap_slots_made = 0
         # On the device, and no sequence would go on from them. The least recently used first.
         self.cached: OrderedDict[Checkpoint, None] = OrderedDict()
+        self.spare: OrderedDict[Checkpoint, None] = OrderedDict()  # Those of them that are spare.
         self.owners: dict[Owner, None] = {}
         self.settled = -1  # The number of the last step that has ended.
 
@@ -62,12 +66,19 @@ class States:
         elif not is_resumed:
             self.empty(checkpoint)
 
-    def pin(self, page: Page) -> Checkpoint:
+    def pin(self, page: Page, is_spare: bool = False) -> None:
         """The checkpoint at the end of a full page then lasts as long as the page."""
         if page.pinned is None:
             page.pinned = page.checkpoint(PAGE_SIZE)
+            page.pinned.is_spare = is_spare
             self.count(page.pinned, 1, 0)
-        return page.pinned
+        elif not is_spare:
+            self.promote(page.pinned)
+
+    def promote(self, checkpoint: Checkpoint) -> None:
+        """It is no longer spare."""
+        checkpoint.is_spare = False
+        self.spare.pop(checkpoint, None)
 
     def unpin(self, page: Page) -> None:
         if page.pinned is not None:
@@ -79,6 +90,8 @@ class States:
         order = checkpoint.owner.states if checkpoint.resumers else self.cached
         order[checkpoint] = None
         order.move_to_end(checkpoint)
+        if checkpoint.is_spare and not checkpoint.resumers:
+            self.spare[checkpoint] = None
 
     def fill(self, checkpoint: Checkpoint, slot: int, owner: Owner, step: int) -> None:
         checkpoint.slot = slot
@@ -99,7 +112,8 @@ class States:
         if self.free:
             return self.free.pop()
         owners = sorted(self.owners, key=lambda owner: len(owner.states), reverse=True)
-        candidates = chain(self.cached, *(owner.states for owner in owners))
+        spare = self.spare if len(self.spare) > SPARE_PART * self.total else ()
+        candidates = chain(spare, self.cached, *(owner.states for owner in owners))
         if (victim := next((each for each in candidates if not is_needed(each)), None)) is None:
             return None
         if victim.resumers:
@@ -151,6 +165,8 @@ class States:
         self.free_swap_slots.append(checkpoint.swap_slot)
         checkpoint.swap_slot = NOWHERE
         del checkpoint.owner.swapped_states[checkpoint]
+        if not self.swapped:
+            self.store.clear_swap()
 
     def _vacate(self, checkpoint: Checkpoint) -> int:
         self._unlist(checkpoint)
@@ -160,4 +176,5 @@ class States:
 
     def _unlist(self, checkpoint: Checkpoint) -> None:
         self.cached.pop(checkpoint, None)
+        self.spare.pop(checkpoint, None)
         checkpoint.owner.states.pop(checkpoint, None)

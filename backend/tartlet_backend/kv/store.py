@@ -25,6 +25,9 @@ class Store(Protocol):
 
     def swap_in(self, slot: int, block: int) -> None: ...
 
+    def clear_swap(self) -> None:
+        """Nothing is swapped any more."""
+
     def read(self, addresses: list[Address]) -> Any:
         """A copy of the KV of some tokens, in a form that doesn't depend on pages."""
 
@@ -40,6 +43,9 @@ class StateStore(Protocol):
         """Raises OSError if there is no room after all."""
 
     def swap_in(self, swap_slot: int, slot: int) -> None: ...
+
+    def clear_swap(self) -> None:
+        """Nothing is swapped any more."""
 
     def read(self, slot: int, swap_slot: int) -> Any:
         """A copy, from whichever of the two it has."""

@@ -67,7 +67,7 @@ class StateRuns:
         self._depth += 1
         self._reached = index + 1
         if self._reached % self._interval == 0:
-            self._states.pin(page)
+            self._states.pin(page, is_spare=True)
         checkpoint = page.find_checkpoint(at + 1)
         if not checkpoint or checkpoint.is_filled:
             return True
@@ -109,7 +109,7 @@ class StateRuns:
         assert sequence.trail and self._reserved
         end = sequence.trail.hold(sequence.pages, length := len(sequence))
         if length % self._interval == 0:
-            self._states.pin(sequence.pages[-1])
+            self._states.pin(sequence.pages[-1], is_spare=True)
         self._states.empty(end)
         self._newest += 0, self._source, self._write(end, self._reserved, sequence)
         self._reserved = None
@@ -144,6 +144,8 @@ class StateRuns:
             if (slot := self._take_slot(source.owner)) is None:
                 return False
             self._states.swap_in(source, slot)
+        if not source.resumers:
+            self._states.promote(source)
         self._states.note_use(source)
         return True
 

@@ -161,6 +161,9 @@ class _Device:
     def swap_in(self, slot: int, block: int) -> None:
         raise OSError("there is no swap space")
 
+    def clear_swap(self) -> None:
+        pass
+
     def read(self, addresses: list[Address]) -> list[int]:
         return [self._blocks[block][at] for block, _, at in addresses]
 
