@@ -1,8 +1,10 @@
 """The routes as a plain HTTP client sees them, and the Python clients."""
 
 import asyncio
+import gc
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -118,6 +120,19 @@ def test_a_run_ends_when_its_client_goes_away(http, client, tmp_path, stream):
     wait_until(lambda: not http.get("/v1/runs").json()["runs"])
     assert http.get("/v1/runs?all=true").json()["runs"][-1]["state"] == "failed"
     assert pages(client)["in_use"] == 0
+
+
+def test_a_run_that_is_collected_during_another_request_ends_and_blocks_nothing(guest, http):
+    async def main():
+        await asyncio.sleep(1000)
+
+    run = guest.launch(main)
+    run.cycle = run
+    lock = guest.client._http._transport._pool._optional_thread_lock  # Each request takes it.
+    with ThreadPoolExecutor(1) as thread, lock:
+        del run
+        thread.submit(gc.collect).result(timeout=20)
+    wait_until(lambda: not http.get("/v1/runs").json()["runs"])
 
 
 def test_options_choose_the_model_and_a_timeout(guest, llama, thinker):

@@ -140,12 +140,11 @@ class BaseClient:
         loads = arrays.loads if "/v1/runs" in response.request.url.path else json.loads
         try:
             body = loads(response.content) if response.status_code != 204 else {}
-            error = None if response.is_success else as_error(body["error"])
+            if not response.is_success:
+                raise as_error(body["error"])
         except (ValueError, KeyError, TypeError):
             message = f"{self.url} is not a working Tartlet daemon (HTTP {response.status_code})."
             raise TartletError("unreachable", message) from None
-        if error:
-            raise error
         return body
 
 

@@ -1,6 +1,9 @@
 """The blocking client."""
 
+import _thread
+import inspect
 import time
+import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, Self
@@ -110,6 +113,7 @@ class Run(BaseRun):
     def __init__(self, client: Client, events: Generator[Event, None, None]) -> None:
         self._client = client
         self._events = events
+        weakref.finalize(self, _hang_up, events).atexit = False
 
     def events(self) -> Iterator[Event]:
         """The events not yet read, as {"type": ..., "value": ...}."""
@@ -151,3 +155,10 @@ class Run(BaseRun):
 
     def __exit__(self, *_: object) -> None:
         self._events.close()
+
+
+def _hang_up(events: Generator[Event, None, None]) -> None:
+    """For a run that was dropped. The garbage collector may call this while its own thread holds a
+    lock that closing needs, or one that `threading` needs to start a thread."""
+    if inspect.getgeneratorstate(events) == inspect.GEN_SUSPENDED:
+        _thread.start_new_thread(events.close, ())
