@@ -338,14 +338,16 @@ def test_the_sample_of_a_snapshot_with_states_opens_and_states_count_for_a_guest
         guest(go_back)
 
 
-def test_openais_routes_take_more_choices_than_a_guest_may_hold_states(hybrid, tmp_path):
+@pytest.mark.parametrize(
+    "limits", [{"states": 6, "kv_tokens": 256, "swap_tokens": 0}, {"guest_tokens": 512}]
+)
+def test_openais_routes_take_more_choices_than_a_guest_may_hold_states(hybrid, tmp_path, limits):
     def texts(route, **body):
         body |= {"model": "default", "max_tokens": 3, "temperature": 0, "ignore_eos": True}
         choices = client._ask("POST", *route.split("/"), json=body)["choices"]
         return [choice.get("message", choice) for choice in choices]
 
-    settings = {"states": 6, "kv_tokens": 256, "swap_tokens": 0, "data_dir": tmp_path}
-    with tartlet.local(hybrid, dtype="float32", **settings) as client:
+    with tartlet.local(hybrid, dtype="float32", data_dir=tmp_path, **limits) as client:
         alone = [texts("completions", prompt=[5, n])[0]["text"] for n in range(6, 36)]
         together = texts("completions", prompt=[[5, n] for n in range(6, 36)], n=2)
         assert [choice["text"] for choice in together] == [x for x in alone for _ in range(2)]

@@ -59,16 +59,23 @@ class Runs:
 
     async def choices(self, name: str, arguments: dict[str, Any]) -> AsyncIterator[list[Piece]]:
         """From one of the library's inferlets that emit pieces."""
-        info = self._daemon.backends[self.target.model].info
-        if info and info.pool_states:  # Each choice holds a state, and fewer than these can run.
-            arguments = arguments | {"at_once": info.pool_states // 2}
-        record = await self.launch_own(name, arguments)
+        record = await self.launch_own(name, arguments | {"at_once": self._choices_at_once()})
         async for _, events in record.read(0, follow=True, paces=True):
             if pieces := [Piece(**json.loads(value)) for type, value in events if type == "output"]:
                 self.prompt_tokens = max(self.prompt_tokens, *(p.prompt_tokens for p in pieces))
                 yield pieces
         self.prompt_tokens = await record.result()
         self.count([record])
+
+    def _choices_at_once(self) -> int | None:
+        """With recurrent layers, each holds a state, and so may its prompt."""
+        info = self._daemon.backends[self.target.model].info
+        if not (info and info.pool_states):
+            return None
+        states = info.pool_states
+        if limit := self._daemon.settings.of(self._caller.tenant).guest_tokens:
+            states = min(states, limit // 2 // (info.state_pages * info.page_size))  # Half for KV.
+        return max(1, states // 2)
 
     def count(self, records: list[Record]) -> None:
         """Of runs with one input. The later ones find in the cache what the first has computed."""
