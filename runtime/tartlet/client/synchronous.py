@@ -1,9 +1,6 @@
 """The blocking client."""
 
-import _thread
-import inspect
 import time
-import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, Self
@@ -11,6 +8,7 @@ from typing import Any, Self
 import httpx
 
 from tartlet.client.common import BaseClient, BaseRun, Event, Inferlet, parse_event, result_of
+from tartlet.client.connections import Connections
 from tartlet.client.tensor_files import TensorFile, adapter_file, weights_file
 from tartlet.program import is_path
 
@@ -22,7 +20,8 @@ class Client(BaseClient):
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         super().__init__(url, api_key)
-        self._http = httpx.Client(**self._http_settings)
+        self._connections = Connections(self._http_settings)
+        self._http = self._connections.shared
 
     def upload(self, path: Inferlet, name: str | None = None) -> str:
         """Stores a .py file, a folder with main.py or a component, and returns NAME@DIGEST."""
@@ -69,7 +68,7 @@ class Client(BaseClient):
         return dict(self._ask("GET", "status"))
 
     def close(self) -> None:
-        self._http.close()
+        self._connections.close()
 
     def __enter__(self) -> Self:
         return self
@@ -90,17 +89,21 @@ class Client(BaseClient):
 
     def _send(self, request: httpx.Request) -> Any:
         with self._reaching():
-            return self._body(self._exchange(request, stream=False))
+            return self._body(self._exchange(self._http, request, stream=False))
 
-    def _exchange(self, request: httpx.Request, stream: bool) -> httpx.Response:
+    def _exchange(self, http: httpx.Client, request: httpx.Request, stream: bool) -> httpx.Response:
         first_try = time.monotonic()
-        while delay := self._delay(response := self._http.send(request, stream=stream), first_try):
+        while delay := self._delay(response := http.send(request, stream=stream), first_try):
             response.close()
             time.sleep(delay)
         return response
 
     def _events(self, request: httpx.Request) -> Generator[Event, None, None]:
-        with self._reaching(), closing(self._exchange(request, stream=True)) as response:
+        with (
+            self._reaching(),
+            self._connections.for_stream() as http,
+            closing(self._exchange(http, request, stream=True)) as response,
+        ):
             if not response.headers.get("content-type", "").startswith("text/event-stream"):
                 response.read()
                 self._body(response)
@@ -113,7 +116,6 @@ class Run(BaseRun):
     def __init__(self, client: Client, events: Generator[Event, None, None]) -> None:
         self._client = client
         self._events = events
-        weakref.finalize(self, _hang_up, events).atexit = False
 
     def events(self) -> Iterator[Event]:
         """The events not yet read, as {"type": ..., "value": ...}."""
@@ -155,10 +157,3 @@ class Run(BaseRun):
 
     def __exit__(self, *_: object) -> None:
         self._events.close()
-
-
-def _hang_up(events: Generator[Event, None, None]) -> None:
-    """For a run that was dropped. The garbage collector may call this while its own thread holds a
-    lock that closing needs, or one that `threading` needs to start a thread."""
-    if inspect.getgeneratorstate(events) == inspect.GEN_SUSPENDED:
-        _thread.start_new_thread(events.close, ())
