@@ -8,17 +8,20 @@ So each open stream has a pool of its own.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from http.cookiejar import CookieJar
 from typing import Any
 
 import httpx
+
+MOST_IDLE = 8  # Pools that are kept for later streams. A pool closes old sockets only when used.
 
 
 class Connections:
     def __init__(self, settings: dict[str, Any]) -> None:
         # Loading the certificates takes far longer than the rest.
         certificates = httpx.create_ssl_context(trust_env=settings["trust_env"])
-        self._open = partial(httpx.Client, verify=certificates, **settings)
-        self._most_idle = settings["limits"].max_keepalive_connections
+        # They share their cookies, by which a load balancer may route.
+        self._open = partial(httpx.Client, verify=certificates, cookies=CookieJar(), **settings)
         self.shared = self._open()  # For requests whose answer is read at once.
         self._of_streams: set[httpx.Client] = set()
         self._idle: list[httpx.Client] = []
@@ -34,7 +37,7 @@ class Connections:
         try:
             yield http
         finally:
-            if len(self._idle) < self._most_idle:
+            if len(self._idle) < MOST_IDLE:
                 self._idle.append(http)
             else:
                 self._of_streams.remove(http)
