@@ -113,15 +113,12 @@ class Catalog:
                 self._remember(tenant, inferlet, payload)
         return payload
 
-    async def sources(self, tenant: str, inferlet: Inferlet) -> dict[str, str]:
-        """Its own Python files by path, the entry first."""
+    async def sources(self, tenant: str, inferlet: Inferlet) -> tuple[dict[str, str], bool]:
+        """Its own Python files by path, the entry first, and whether it is a bundle."""
         if "bundle" not in (payload := await self.payload(tenant, inferlet)):
-            return dict(payload.get("sources", {}))
+            return dict(payload.get("sources", {})), False
         program = await self._program(tenant, inferlet)
-        return await asyncio.to_thread(program.sources, self._limit)
-
-    async def is_bundle(self, tenant: str, inferlet: Inferlet) -> bool:
-        return "bundle" in await self.payload(tenant, inferlet)
+        return await asyncio.to_thread(program.sources, self._limit), True
 
     async def all(self, tenant: str) -> list[Inferlet]:
         uploads = await self._uploads.latest(tenant)

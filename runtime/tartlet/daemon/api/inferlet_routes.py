@@ -44,8 +44,8 @@ def inferlet_routes(catalog: Catalog) -> APIRouter:
     async def source(who: Who, name: str) -> Response:
         """An inferlet's Python files by path, the entry first. A component has none."""
         inferlet = await catalog.find(who.tenant, name)
-        files = await catalog.sources(who.tenant, inferlet)
-        return answer({"files": files, "bundle": await catalog.is_bundle(who.tenant, inferlet)})
+        files, is_bundle = await catalog.sources(who.tenant, inferlet)
+        return answer({"files": files, "bundle": is_bundle})
 
     @router.delete("/v1/inferlets/{name}", status_code=204)
     async def remove(who: Who, name: str) -> None:

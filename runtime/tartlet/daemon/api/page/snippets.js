@@ -17,9 +17,8 @@ const quoted = (text) =>
 /** `args` is JSON. `messages` are those that it was sent, or null if it has asked for none. */
 export async function show({ inferlet, model, args }, messages) {
   const file = !inferlet.name && downloadName(inferlet.filename);
-  const served = await menu.listServed().catch(() => []);
-  const named = served.some(({ ref }) => ref === inferlet.ref) ? inferlet.name : inferlet.ref;
-  const run = { ...inferlet, file, target: file || named, model, args, messages };
+  const target = file || (await nameOf(inferlet));
+  const run = { ...inferlet, file, target, model, args, messages };
   $("as-curl").value = curl(run);
   $("as-python").value = python(run);
   $("as-command").value = command(run);
@@ -28,6 +27,12 @@ export async function show({ inferlet, model, args }, messages) {
   setText($("code-download"), file || "");
   $("code-download").onclick = () => download(inferlet);
   showDialog($("code-dialog"));
+}
+
+/** With its version, unless that is still the newest. */
+async function nameOf({ name, ref }) {
+  const served = await menu.listServed().catch(() => []);
+  return served.some((newest) => newest.ref === ref) ? name : ref;
 }
 
 function curl({ file, filename, ref, target, model, args, messages }) {
