@@ -5,6 +5,7 @@ import gc
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
@@ -133,6 +134,27 @@ def test_a_run_that_is_collected_during_another_request_ends_and_blocks_nothing(
         del run
         thread.submit(gc.collect).result(timeout=20)
     wait_until(lambda: not http.get("/v1/runs").json()["runs"])
+
+
+def test_a_cookie_that_comes_with_a_runs_events_goes_with_its_input():
+    cookies = []
+
+    class Balancer(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            cookies.append(self.headers["cookie"])
+            self.send_response(204 if cookies[1:] else 200)
+            self.send_header("content-type", "text/event-stream")
+            self.send_header("set-cookie", "route=a; Path=/")
+            self.end_headers()
+            self.wfile.write(b"" if cookies[1:] else b'data: {"type": "started", "value": "1"}\n\n')
+
+    with HTTPServer(("127.0.0.1", 0), Balancer) as server, ThreadPoolExecutor(1) as thread:
+        server.timeout = 10
+        thread.submit(lambda: [server.handle_request() for _ in range(2)])
+        with tartlet.Client(f"127.0.0.1:{server.server_port}") as client:
+            client.launch("any").send(1)
+    assert cookies == [None, "route=a"]
 
 
 def test_options_choose_the_model_and_a_timeout(guest, llama, thinker):

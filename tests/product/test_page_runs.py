@@ -183,6 +183,10 @@ def test_a_run_is_offered_as_code_that_works(page, client, tmp_path):
     page.run()
     run_each(repr([text, 2**64 - 1, [True, None, {"a": "null"}], {"class": 1, "a-b": 2}]))
     assert not (tmp_path / "x").exists()
+    page.choose("best-of-n")
+    page.fill(prompt=PROMPT, seed=1, max_tokens=6)
+    page.run()
+    run_each(client.run("best-of-n", prompt=PROMPT, seed=1, max_tokens=6))
     (tmp_path / "hear.py").write_text("""from tartlet_sdk import receive
 async def main():
     return repr([await receive() for _ in range(3)])
