@@ -40,8 +40,8 @@ def test_the_tree_and_the_meters_are_live(page, client):
 """)
     page.run(until="waiting for a message")
     wait_until(lambda: page.tree() == [["the quick", [" brown dog"], [" lazy"]]])
-    in_use = pages(client)["in_use"]
-    assert len(page.all(".row.open")) == 3 and in_use
+    wait_until(lambda: len(page.all(".row.open")) == 3)
+    assert (in_use := pages(client)["in_use"])
     wait_until(lambda: f"{pages(client)['total']:,} pages: {in_use} in use" in page.text("#pages"))
 
     page.press("go", Keys.ENTER)
@@ -55,6 +55,18 @@ def test_the_tree_and_the_meters_are_live(page, client):
     wait_until(lambda: page.text("#speed") != "0 tokens/s" and page.all("#tree .generate"))
     page.run(until="stopped")
     assert pages(client)["in_use"] == 0 and not page.all(".row.open") and not page.text("#problem")
+
+
+def test_leaving_the_page_ends_its_run(page, client):
+    page.paste(f"""{HEADER}async def main():
+    context = await Context().append("the quick").prefill()
+    await receive()
+""")
+    page.run(until="waiting for a message")
+    assert pages(client)["in_use"]
+    page.browser.get(f"{client.url}/health")
+    wait_until(lambda: not pages(client)["in_use"], seconds=10)
+    page.browser.back()  # For the checks that end each test.
 
 
 def test_large_trees_and_outputs_are_cut_to_their_newest_part(page):

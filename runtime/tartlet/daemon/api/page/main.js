@@ -58,6 +58,8 @@ function showRunning(run) {
 }
 
 addEventListener("keychange", askForStatus);
+// A browser keeps a page that was left for its Back button, and with it the run's connection.
+addEventListener("pagehide", () => running?.hangUp());
 
 $("run").onclick = runOrStop;
 $("arguments").onkeydown = ({ key, target }) => {

@@ -67,9 +67,13 @@ export class Run {
   /** By its id where it has one, so that its last events still arrive. */
   stop() {
     this.#stopped = true;
-    const hangUp = () => this.#connection.abort();
-    if (this.#id) request("DELETE", `v1/runs/${this.#id}`).catch(hangUp);
-    else hangUp();
+    if (this.#id) request("DELETE", `v1/runs/${this.#id}`).catch(() => this.hangUp());
+    else this.hangUp();
+  }
+
+  hangUp() {
+    this.#stopped = true;
+    this.#connection.abort();
   }
 
   send(text) {
