@@ -62,10 +62,10 @@ def test_the_gpu_benchmark_runs_and_passes_its_checks_on_a_tiny_shape(monkeypatc
     table = gpu.Table(shape, tmp_path, "cpu", repeats=1, steps=4)
     with table.serving():
         rows = [*table.decode(2, 32, floor=1, transformers=1), table.picked(2, 32)]
-        rows.append(table.prefill(40))
+        rows += table.prefill(40), table.hooked(2, 32)
     rows += table.replays([2], 32, target=1)
     table.check()
-    assert len(rows) == 5 and all(row["tartlet"] > 0 for row in rows)
+    assert len(rows) == 6 and all(row["tartlet"] > 0 for row in rows)
     assert host.host_ms(3, 20) > 0
 
 
