@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from devices import needs_gpu
+from devices import GPU, TRITON, needs_gpu
 from hooking import random_data, random_graph, traced
 from stack import FUZZ, ROOT
 from tartlet_backend.graph import graph, history
@@ -31,13 +31,17 @@ from tartlet_sdk import Hook, LimitExceeded, xp
 
 VOCAB = 1200  # Long enough for the CPU's kernels, and no multiple of their block.
 SIZES = ModelSizes(VOCAB, 6, 2)
-KINDS = ["numpy", "numba", "torch", pytest.param("cuda", marks=needs_gpu)]
+KINDS = ["numpy", "numba", "torch", TRITON, pytest.param("cuda", marks=needs_gpu)]
 
 
 @cache
 def operations(kind):
     if kind in ("numpy", "numba"):
         return Operations() if kind == "numpy" else NumbaOperations(2)
+    if kind == "triton":
+        from tartlet_backend.kernels.gpu.hook_operations import TritonOperations
+
+        return TritonOperations(torch.device("cuda" if GPU else "cpu"))
     return TorchOperations(torch.device("cpu" if kind == "torch" else kind))
 
 
@@ -276,6 +280,38 @@ def test_the_sums_of_a_square_matrix_broadcast_along_its_rows(kind):
     hook = Hook.logits(lambda at: at.record(found=both(xp, at.logits)))
     (records,) = run(kind, [traced(hook, SIZES)], logits)
     assert records["found"].tolist() == both(np, logits[0]).tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter.
+def test_logprobs_have_a_floor_and_a_result_keeps_the_mask_and_is_checked(kind):
+    def hook(at):
+        at.record(logprobs=at.logprobs)
+        return xp.sum(at.layer(0)) + (at.logprobs - at.logprobs)
+
+    old = np.random.default_rng(0).normal(size=(5, VOCAB + 1)).astype("f")
+    old[:, 8] = -np.inf
+    old[4, -1] = np.nan
+    fills = np.float32([[2], [np.inf], [np.nan], [-np.inf], [2]])
+    normalisers = np.arange(5, dtype="f")
+    ops, found = operations(kind), {}
+    at = SimpleNamespace(
+        stream=lambda: ops.upload(old)[:, 1:],
+        model_logits=lambda: ops.upload(old)[:, 1:],
+        normaliser=lambda: ops.upload(normalisers),
+        layer=lambda _: ops.upload(np.pad(fills, [(0, 0), (0, 5)])),
+        record=lambda value, name: found.update({name: value}),
+        result=lambda value, is_sound: found.update(result=value, is_sound=is_sound),
+    )
+    program = Program(traced(Hook.logits(hook), SIZES).graph, ops)
+    run_calls(program.before_draw, program.start(at, []))
+    found = ops.download(found)()
+
+    logprobs = np.maximum(old[:, 1:] - normalisers[:, None], -1e4)
+    np.testing.assert_array_equal(found["logprobs"], logprobs)
+    wanted = np.where(old[:, 1:] == -np.inf, -np.inf, fills + logprobs * 0)
+    np.testing.assert_array_equal(found["result"], wanted)
+    assert found["is_sound"].tolist() == [True, False, False, True, False]
 
 
 def test_the_hash_is_that_of_the_contract():

@@ -50,11 +50,15 @@ def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
         "merge",
         "activate_and_mul",
         "_sample",
+        "_row_logprobs",
+        "_row_std",
+        "_row_settle",
     }
     if "A3B" in case or "oss" in case:
         names |= {"_choose", "_group", "_grouped_product", "_combine"}
     if "quantized" in case:
-        names |= {"_quantized_product", "_add_splits", "_widen"}
+        names |= {"_quantized_row", "_quantized_product", "_add_splits", "_widen"}
+        names |= {"_pair_product"} if "_choose" in names else set()
     if "Gemma" in case:
         names.add("norm_in_place")
     if "Qwen3.5" in case or "Granite" in case:

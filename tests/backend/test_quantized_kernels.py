@@ -171,7 +171,7 @@ def test_products_and_experts_pass_the_check_at_the_start(layout, kernels):
 
 
 @pytest.mark.parametrize("kernels", [TRITON])
-@pytest.mark.parametrize("rows", [3, 40, 70])
+@pytest.mark.parametrize("rows", [1, 3, 40, 70, 130])
 def test_triton_takes_ragged_tiles_splits_and_slices(rows, kernels, monkeypatch):
     from tartlet_backend.kernels.gpu import TritonKernels, quantized
 

@@ -41,7 +41,8 @@ def test_the_tree_and_the_meters_are_live(page, client):
     page.run(until="waiting for a message")
     wait_until(lambda: page.tree() == [["the quick", [" brown dog"], [" lazy"]]])
     wait_until(lambda: len(page.all(".row.open")) == 3)
-    assert (in_use := pages(client)["in_use"])
+    in_use = pages(client)["in_use"]
+    assert in_use
     wait_until(lambda: f"{pages(client)['total']:,} pages: {in_use} in use" in page.text("#pages"))
 
     page.press("go", Keys.ENTER)

@@ -1,6 +1,7 @@
 """Spells out what the backend adds to a hook, so that it is fused with the hook's own work."""
 
 import math
+from typing import NamedTuple
 
 from tartlet_backend.graph.graph import Graph
 from tartlet_backend.graph.rules import RULES
@@ -8,6 +9,15 @@ from tartlet_backend.graph.types import BOOL, FLOAT, Node, Type
 
 LOWEST_LOGPROB = -1e4  # Stands for an impossible token. Its square still sums in float32.
 LARGEST_HIDDEN = 1e15  # The next norm would overflow soon above this.
+
+
+class Phrase(NamedTuple):
+    """Added nodes that are the same in every graph, so that a device may have a kernel for them."""
+
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    nodes: range
 
 
 class Lowered:
@@ -23,7 +33,9 @@ class Lowered:
         self.nodes: list[Node] = []
         self.types: list[Type] = []
         self.operands: list[tuple[str, ...]] = []
+        self.phrases: list[Phrase] = []
         model = graph.model
+        self.vocab = model.vocab
         stream_type = Type(FLOAT, (model.vocab if graph.layer is None else model.hidden,))
         stream = self._add(Node("stream"), stream_type)
         numbers: list[int] = []
@@ -33,10 +45,7 @@ class Lowered:
                 case "logits" | "hidden":
                     number = stream
                 case "logprobs":
-                    logits = self._add(Node("model_logits"), type)
-                    normaliser = self._add(Node("normaliser"), Type(FLOAT))
-                    shifted = self._apply("subtract", logits, normaliser)
-                    number = self._apply("maximum", shifted, self._constant(LOWEST_LOGPROB))
+                    number = self._logprobs(type)
                 case "result":
                     settle = self._settle_logits if graph.layer is None else self._settle_vector
                     number = self._add(
@@ -49,11 +58,21 @@ class Lowered:
                     number = self._add(node._replace(inputs=inputs), type, operands)
             numbers.append(number)
 
+    def _logprobs(self, type: Type) -> int:
+        given = self._add(Node("model_logits"), type), self._add(Node("normaliser"), Type(FLOAT))
+        shifted = self._apply("subtract", *given)
+        last = self._apply("maximum", shifted, self._constant(LOWEST_LOGPROB))
+        self.phrases.append(Phrase("logprobs", given, (last,), range(shifted, last + 1)))
+        return last
+
     def _settle_logits(self, new: int, old: int) -> tuple[int, int]:
         """What was -inf stays so. NaN and +inf are not sound."""
         is_masked = self._apply("equal", old, self._constant(-math.inf))
         logits = self._apply("where", is_masked, old, new)
-        return logits, self._apply("less", self._apply("max", logits), self._constant(math.inf))
+        is_sound = self._apply("less", self._apply("max", logits), self._constant(math.inf))
+        nodes = range(is_masked, is_sound + 1)
+        self.phrases.append(Phrase("settle", (new, old), (logits, is_sound), nodes))
+        return logits, is_sound
 
     def _settle_vector(self, new: int, old: int) -> tuple[int, int]:
         """One that is not sound is left out, since a NaN could reach earlier tokens."""

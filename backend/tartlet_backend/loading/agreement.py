@@ -90,7 +90,7 @@ def compare_quantized(kernels: Kernels) -> Iterator[Comparison]:
     for layout in sorted(config.layouts):
         work = {"product": partial(cases.quantized_linear, layout)}
         if config.experts:
-            work["experts"] = partial(cases.mixture, 3, layout)
+            work["experts"] = partial(cases.mixture, 4, layout)
         rounds = kernels.rounds_inputs and layout.values != "fp8"
         for name, case in work.items():
             tolerance = BYTES_TOLERANCE[name] if rounds else TOLERANCE[kernels.dtype]
@@ -135,8 +135,9 @@ class _Cases:
         logits = (self._random(self._rows, width) * 3).numpy()
         nodes = [Node("logits"), Node("softmax", (0,)), Node("data", text=FLOAT), Node("log", (1,))]
         nodes += [Node("entropy", (0,)), Node("std", (3,), (0,)), Node("quantile", (0, 2))]
-        nodes += [Node("maximum", (0, 5))]
+        nodes += [Node("maximum", (0, 5)), Node("logprobs"), Node("max", (0,))]
         nodes += [Node("record", (number,), (), str(number)) for number in range(3, len(nodes))]
+        nodes += [Node("result", (3,))]
         graph = checked_graph(ModelSizes(width, 0, 0), None, tuple(nodes))
 
         def outputs(kernels: Kernels) -> list[Tensor]:
@@ -144,11 +145,14 @@ class _Cases:
             found: dict[str, Tensor] = {}
             at = SimpleNamespace(
                 stream=lambda: operations.upload(logits),
-                record=lambda value, name: found.update({name: operations.release(value)}),
+                model_logits=lambda: operations.upload(logits),
+                normaliser=lambda: operations.upload(logits[:, 0].copy()),
+                record=lambda value, name: found.update({name: value}),
+                result=lambda value, is_sound: found.update(result=value, is_sound=is_sound),
             )
             program = Program(graph, operations)
             run(program.before_draw, program.start(at, [operations.upload(np.array([0.3], FLOAT))]))
-            return [found[name] for name in sorted(found)]
+            return [operations.release(found[name]).float() for name in sorted(found)]
 
         return outputs
 
@@ -162,7 +166,7 @@ class _Cases:
         ]
 
     def quantized_linear(self, layout: Layout) -> Outputs:
-        x = torch.randint(-63, 64, (79, 512), generator=self._generator) / 32
+        x = torch.randint(-63, 64, (131, 512), generator=self._generator) / 32
         x[:, 0::RUN] = 127 / 32
         x[:, 1::RUN] = -x[:, 1::RUN].abs()  # So that no pair's sum is larger.
         weight = random_quantized(layout, 80, 512, self._generator)
@@ -171,7 +175,7 @@ class _Cases:
         def outputs(kernels: Kernels) -> list[Tensor]:
             linear = kernels.linear(weight, bias)
             given = x.to(kernels.device, kernels.input_dtype)
-            return [linear(given[:rows]) for rows in (1, 19, 79)]
+            return [linear(given[:rows]) for rows in (2, 19, 131)]
 
         return outputs
 
@@ -232,8 +236,10 @@ class _Cases:
 
         def outputs(kernels: Kernels) -> list[Tensor]:
             mixture = kernels.mixture(config, (gate_up, down), scales.to(kernels.device))
-            out = mixture(x.to(kernels.device, kernels.input_dtype), self._give(kernels, logits))
-            return [out[:1], out[2:]]
+            given = x.to(kernels.device, kernels.input_dtype), self._give(kernels, logits)
+            out = mixture(*given)
+            few = [mixture(*(each[:3] for each in given))[::2]] if layout else []
+            return [out[:1], out[2:], *few]
 
         return outputs
 

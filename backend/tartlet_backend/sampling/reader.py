@@ -126,7 +126,11 @@ class Reader:
         tokens, samples = self._sample(logits, samplers, self._vocab_size)
         results = {"samples": samples}
         if shapings:
-            scores = self._shape(logits, shapings, own_tokens)
+            if len(shapings) == len(logits) and all(x is _UNSHAPED for x in shapings.values()):
+                # Hooks read these too, and then need no wide copy of their own.
+                logits = scores = self.arrays.widen(logits[:, : self._vocab_size])
+            else:
+                scores = self._shape(logits, shapings, own_tokens)
             results |= self._draw_again(
                 logits, scores, readouts, [*shapings], hooks, tokens, samples
             )
@@ -171,8 +175,6 @@ class Reader:
     ) -> Any:
         """Those readouts' logits after penalties, bias and masks."""
         logits = logits[:, : self._vocab_size]
-        if len(shapings) == len(logits) and all(each is _UNSHAPED for each in shapings.values()):
-            return self.arrays.widen(logits)
         rows = self.arrays.upload(list(shapings), np.int64)
         scores = self.arrays.widen(self.arrays.take(logits, rows))
         own = None

@@ -23,7 +23,8 @@ from tartlet_backend.kernels.arrays import upload
 from tartlet_backend.kernels.experts import Mixture, Stack, on_device
 from tartlet_backend.kernels.gpu import attention, recurrent, rowwise, sampler, variants
 from tartlet_backend.kernels.gpu.experts import TALL_FROM, TritonMixture
-from tartlet_backend.kernels.gpu.quantized import SHORT, TALL, TritonLinear
+from tartlet_backend.kernels.gpu.hook_operations import TritonOperations
+from tartlet_backend.kernels.gpu.quantized import MOST_IN_TILES, SHORT, SINGLE, TritonLinear
 from tartlet_backend.kernels.linear import Linear
 from tartlet_backend.kernels.reference import Kernels, LoraSlots
 from tartlet_backend.plan import OFFSET, WINDOW_START, Numbers, StepPlan
@@ -231,7 +232,7 @@ class TritonKernels(Kernels):
         runs: recurrent.Runs,
         rule: Recurrence,
     ) -> Tensor:
-        return recurrent.recur(mixed, product, by_head, matrices, runs, rule)
+        return recurrent.recur(mixed, product, by_head, matrices, runs, rule, self._tensor_cores)
 
     def gated_norm(
         self, x: Tensor, product: Tensor, first: int, weight: Tensor, group: int, gate_first: bool
@@ -274,14 +275,18 @@ class TritonKernels(Kernels):
         settings = upload(samplers.view(np.int64), np.int64, self.device)
         return sampler.sample(logits.contiguous(), settings, vocab_size)
 
+    def hook_operations(self) -> TritonOperations:
+        return TritonOperations(self.device)
+
     def attention_shapes(self, config: AttentionConfig) -> list[tuple[int, int]]:
         """Decoding and reading input, each with its context split and whole."""
         tiles = self.programs // (2 * config.kv_heads) + 1  # The fewest that are not split.
         return [(1, 1), (tiles, 1), (1, 2), (1, tiles * self._height(config) + 1)]
 
     def warm_up_rows(self) -> list[int]:
-        counts = [1, 2, SHORT + 1, TALL + 1] if self.config.layouts else [1, 2]
+        counts = [1, 2, SINGLE + 1, SHORT + 1, MOST_IN_TILES + 1] if self.config.layouts else [1, 2]
         if experts := self.config.experts:
+            counts.append(experts.total // experts.chosen + 1)
             counts.append(-(-TALL_FROM * experts.total // experts.chosen))
         return counts
 

@@ -3,6 +3,7 @@
 Every grid follows from the count of rows alone, so the host never waits and a graph can hold it.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tartlet_backend.kernels.experts import DenseStack, DeviceStack, TorchMixture
-from tartlet_backend.kernels.gpu.quantized import arguments_of, widened
+from tartlet_backend.kernels.experts import DenseStack, DeviceStack, QuantizedStack, TorchMixture
+from tartlet_backend.kernels.gpu.planes import (
+    TILINGS,
+    WIDE_ROW_TILING,
+    arguments_of,
+    row_product,
+    widened,
+)
 
 TALL_FROM = 16  # Pairs for each expert, on average, from which a tile has 64 and not 16.
 
@@ -21,6 +28,7 @@ class TritonMixture(TorchMixture):
         super().__init__(*parts)
         self._tensor_cores = tensor_cores
         self._block_e = triton.next_power_of_2(self._config.total)
+        self._is_quantized = all(isinstance(x, QuantizedStack) for x in (self._gate_up, self._down))
 
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
         count, chosen, _, normalised = self._config
@@ -38,25 +46,29 @@ class TritonMixture(TorchMixture):
             BLOCK_E=self._block_e,
             num_warps=1,
         )
-        members = experts.new_empty(count, rows)
-        counts = experts.new_empty(count)
-        _group[(count,)](experts, members, counts, rows, CHOSEN=chosen, BLOCK=512)
-        inner = self._activate(self._multiply(x, self._gate_up, members, counts, chosen))
-        outputs = self._multiply(inner, self._down, members, counts, 1)
+        if self._is_quantized and len(experts) <= count:  # Few pairs then share an expert.
+            multiply = partial(_multiply_pairs, count, experts)
+        else:
+            members = experts.new_empty(count, rows)
+            counts = experts.new_empty(count)
+            _group[(count,)](experts, members, counts, rows, CHOSEN=chosen, BLOCK=512)
+            multiply = partial(self._multiply_groups, members, counts)
+        inner = self._activate(multiply(x, self._gate_up, chosen))
+        outputs = multiply(inner, self._down, 1)
         out = torch.empty_like(x)
         _combine[rows, triton.cdiv(hidden, 512)](
             outputs, weights, out, WIDTH=hidden, CHOSEN=chosen, BLOCK=512
         )
         return out
 
-    def _multiply(
-        self, x: Tensor, stack: DeviceStack, members: Tensor, counts: Tensor, pairs_per_row: int
+    def _multiply_groups(
+        self, members: Tensor, counts: Tensor, x: Tensor, stack: DeviceStack, pairs_per_row: int
     ) -> Tensor:
         count, rows = members.shape
         pairs = rows * self._config.chosen
         is_tall = self._tensor_cores and pairs >= TALL_FROM * count
         block_m = 64 if is_tall else 16
-        block_n = 64
+        block_n = 128 if is_tall else 64
         tiles = min(pairs, pairs // block_m + count)  # However the pairs fall.
         out = x.new_empty(pairs, stack.outputs)
         block_k = (64 if is_tall else 128) if self._tensor_cores else 32
@@ -64,8 +76,9 @@ class TritonMixture(TorchMixture):
             weights = {"dense": stack.weights, "EXPERT_STRIDE": stack.weights.stride(0)}
             weights["ROW_STRIDE"] = stack.weights.stride(1)
         else:
-            weights = arguments_of(stack.weights) | {"num_warps": 8}
+            block_n, warps = TILINGS[self._tensor_cores]
             block_k = min(block_k, 64)
+            weights = arguments_of(stack.weights) | {"num_warps": warps}
         _grouped_product[tiles, triton.cdiv(stack.outputs, block_n)](
             x,
             out if stack.bias is None else stack.bias,
@@ -85,6 +98,26 @@ class TritonMixture(TorchMixture):
             **weights,
         )
         return out
+
+
+def _multiply_pairs(
+    count: int, experts: Tensor, x: Tensor, stack: QuantizedStack, pairs_per_row: int
+) -> Tensor:
+    out = x.new_empty(len(experts), stack.outputs)
+    _pair_product[len(experts), triton.cdiv(stack.outputs, WIDE_ROW_TILING["BLOCK_N"])](
+        x,
+        out if stack.bias is None else stack.bias,
+        experts,
+        out,
+        stack.inputs,
+        stack.outputs,
+        count * stack.outputs,
+        pairs_per_row,
+        **arguments_of(stack.weights),
+        BIAS=stack.bias is not None,
+        **WIDE_ROW_TILING,
+    )
+    return out
 
 
 @triton.jit
@@ -154,6 +187,7 @@ def _grouped_product(
     multipliers=None,
     offsets=None,
     minimums=None,
+    code_mask=None,
     BITS: tl.constexpr = 0,
     BLOCK: tl.constexpr = 0,
     GROUP: tl.constexpr = 0,
@@ -190,7 +224,7 @@ def _grouped_product(
             else:
                 factors = widened(
                     first, INPUTS, expert * OUTPUTS + column, inside, EXPERTS * OUTPUTS,
-                    codes, scales, multipliers, offsets, minimums,
+                    codes, scales, multipliers, offsets, minimums, code_mask,
                     BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, BLOCK_K, BLOCK_N,
                 ).to(given.dtype)  # fmt: skip
             sums = tl.dot(given, factors, sums, input_precision="ieee")
@@ -198,6 +232,46 @@ def _grouped_product(
             sums += tl.load(bias + expert * OUTPUTS + column, inside, 0.0).to(tl.float32)[None, :]
         target = out + pair[:, None] * OUTPUTS + column[None, :]
         tl.store(target, sums, real[:, None] & inside[None, :])
+
+
+@triton.jit(do_not_specialize=["pairs_per_row"])
+def _pair_product(
+    x,
+    bias,
+    experts,
+    out,
+    inputs,
+    outputs,
+    stride,
+    pairs_per_row,
+    codes,
+    scales,
+    multipliers,
+    offsets,
+    minimums,
+    code_mask,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO: tl.constexpr,
+    MINIMUMS: tl.constexpr,
+    VALUES: tl.constexpr,
+    BIAS: tl.constexpr,
+    RUNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """One program for each pair and block of columns, for quantized weights."""
+    pair = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    inside = column < outputs
+    own = tl.load(experts + pair) * outputs + column
+    sums = row_product(
+        x + pair // pairs_per_row * inputs, inputs, own, inside, stride, codes, scales, multipliers,
+        offsets, minimums, code_mask, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, RUNS, BLOCK_N,
+    )  # fmt: skip
+    if BIAS:
+        sums += tl.load(bias + own, inside, 0.0).to(tl.float32)
+    tl.store(out + pair * outputs + column, sums, inside)
 
 
 @triton.jit

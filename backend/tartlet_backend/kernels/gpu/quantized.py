@@ -1,23 +1,31 @@
 """Products of quantized weights in Triton.
 
-Few rows are bound by memory, so the weights are widened in registers as they are read. Many rows
-are bound by the tensor cores, so a slice of the weights at a time is widened for cuBLAS.
+Few rows are bound by memory, so the weights are widened in registers as they are read: for each
+row by itself, or for a tile of rows on the tensor cores. Many rows are bound by the tensor cores,
+so a slice of the weights at a time is widened for cuBLAS.
 """
-
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tartlet_backend.checkpoint.quantized import FP4_MAGNITUDES, Quantized
+from tartlet_backend.checkpoint.quantized import Quantized
+from tartlet_backend.kernels.gpu.planes import (
+    ROW_TILING,
+    TILINGS,
+    WIDE_ROW_TILING,
+    arguments_of,
+    row_product,
+    widened,
+)
 
-SHORT, TALL = 16, 64  # The rows of a tile. With more than one tall tile, cuBLAS takes over.
+SINGLE = 2  # So many rows are faster one by one than in a tile.
+SHORT, TALL = 16, 64  # The rows of a tile.
+MOST_IN_TILES = 2 * TALL
 BLOCK_N = 64
 BLOCK_K = 64
 SLICE_NUMBERS = 1 << 24  # So many weights are wide at a time.
-_FP4_MAGNITUDES = tl.constexpr(FP4_MAGNITUDES >> 4)  # Without that of code 0, to fit an int32.
 
 
 class TritonLinear:
@@ -28,40 +36,59 @@ class TritonLinear:
         self._outputs, self._inputs = weight.shape
         self._arguments = arguments_of(weight)
         self._bias = bias
-        self._most_rows = TALL if tensor_cores else SHORT
-        self._tiles = triton.cdiv(self._outputs, BLOCK_N)
+        self._most_rows = MOST_IN_TILES if tensor_cores else SHORT
+        self._columns, self._warps = TILINGS[tensor_cores]
+        self._row_tiling = WIDE_ROW_TILING if self._outputs >= 64 * programs else ROW_TILING
+        self._tiles = triton.cdiv(self._outputs, self._columns)
         # Few outputs give too few programs, so each takes a part of the inputs.
         rounds = triton.cdiv(self._inputs, BLOCK_K)
         self._split_size = BLOCK_K * max(4, rounds * self._tiles // (2 * programs))
         self._splits = triton.cdiv(self._inputs, self._split_size)
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = len(x)
-        out = x.new_empty(rows, self._outputs)
-        if rows > self._most_rows:
+        out = x.new_empty(len(x), self._outputs)
+        if len(x) > self._most_rows:
             return self._multiply_wide(x, out)
+        multiply = self._multiply_rows if len(x) <= SINGLE else self._multiply_tiles
+        multiply(x.contiguous(), out if self._bias is None else self._bias, out)
+        return out
+
+    def _multiply_rows(self, x: Tensor, bias: Tensor, out: Tensor) -> None:
+        _quantized_row[len(x), triton.cdiv(self._outputs, self._row_tiling["BLOCK_N"])](
+            x,
+            bias,
+            out,
+            self._inputs,
+            self._outputs,
+            **self._arguments,
+            BIAS=self._bias is not None,
+            **self._row_tiling,
+        )
+
+    def _multiply_tiles(self, x: Tensor, bias: Tensor, out: Tensor) -> None:
+        rows = len(x)
+        height = SHORT if rows <= SHORT else TALL
         partial = x.new_empty(self._splits, rows, self._outputs, dtype=torch.float32)
-        _quantized_product[self._tiles, self._splits](
-            x.contiguous(),
+        _quantized_product[triton.cdiv(rows, height), self._tiles, self._splits](
+            x,
             partial,
             rows,
             self._inputs,
             self._outputs,
             self._split_size,
             **self._arguments,
-            BLOCK_M=SHORT if rows <= SHORT else TALL,
-            BLOCK_N=BLOCK_N,
+            BLOCK_M=height,
+            BLOCK_N=self._columns,
             BLOCK_K=BLOCK_K,
-            num_warps=8,
+            num_warps=self._warps,
         )
-        bias = out if self._bias is None else self._bias
         _add_splits[rows, triton.cdiv(self._outputs, 512)](
             partial, bias, out, self._outputs, self._splits, BIAS=self._bias is not None, BLOCK=512
         )
-        return out
 
     def _multiply_wide(self, x: Tensor, out: Tensor) -> Tensor:
-        width = BLOCK_N * min(self._tiles, triton.cdiv(SLICE_NUMBERS, self._inputs * BLOCK_N))
+        columns = min(self._outputs, triton.cdiv(SLICE_NUMBERS, self._inputs))
+        width = BLOCK_N * triton.cdiv(columns, BLOCK_N)
         wide = x.new_empty(self._inputs, width)
         for first in range(0, self._outputs, width):
             count = min(width, self._outputs - first)
@@ -80,106 +107,40 @@ class TritonLinear:
         return out if self._bias is None else out.add_(self._bias)
 
 
-def arguments_of(weight: Quantized) -> dict[str, Any]:
-    """For a kernel that calls `widened`. A plane that the layout lacks is never read."""
-    layout = weight.layout
-    names = "codes", "scales", "multipliers", "offsets", "minimums"
-    return {name: weight.planes.get(name, weight.planes["scales"]) for name in names} | {
-        "BITS": layout.bits,
-        "BLOCK": layout.block,
-        "GROUP": layout.group,
-        "ZERO": layout.zero,
-        "MINIMUMS": layout.has_minimums,
-        "VALUES": layout.values,
-    }
-
-
 @triton.jit
-def _fields(words, BITS: tl.constexpr):
-    """Those of each byte, lowest first: [words, columns] to [words, 8 / BITS, 4, columns]."""
-    shifts = BITS * tl.arange(0, 8 // BITS)[:, None] + 8 * tl.arange(0, 4)[None, :]
-    return (words[:, None, None, :] >> shifts[None, :, :, None]) & ((1 << BITS) - 1)
-
-
-@triton.jit
-def _words(
-    codes,
-    run,
-    runs,
-    stride,
-    inside,
-    BITS: tl.constexpr,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
-    RUNS: tl.constexpr,
-):
-    """COUNT words from each of RUNS runs."""
-    each = tl.arange(0, RUNS * COUNT)
-    own = run + each // COUNT
-    word = (own * BITS + FIRST + each % COUNT).to(tl.int64)
-    return tl.load(codes + word[:, None] * stride, (own < runs)[:, None] & inside, 0)
-
-
-@triton.jit
-def widened(
-    first,
+def _quantized_row(
+    x,
+    bias,
+    out,
     inputs,
-    column,
-    inside,
-    stride,
+    outputs,
     codes,
     scales,
     multipliers,
     offsets,
     minimums,
+    code_mask,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO: tl.constexpr,
     MINIMUMS: tl.constexpr,
     VALUES: tl.constexpr,
-    K: tl.constexpr,
-    N: tl.constexpr,
+    BIAS: tl.constexpr,
+    RUNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):
-    """The weights of K inputs from `first` on, for N columns of the planes: [K, N] in float32."""
-    RUNS: tl.constexpr = K // 32
-    column = column[None, :]
-    inside = inside[None, :]
-    run = first // 32
-    runs = inputs // 32
-    if BITS == 8:
-        words = _words(codes + column, run, runs, stride, inside, 8, 0, 8, RUNS)
-        code = tl.reshape(_fields(words, 8), [K, N])
-    else:
-        words = _words(codes + column, run, runs, stride, inside, BITS, 0, 4, RUNS)
-        nibbles = tl.reshape(_fields(words, 4), [RUNS, 4, 2, 4, N])
-        code = tl.reshape(tl.permute(nibbles, [0, 2, 1, 3, 4]), [K, N])
-        if BITS > 4:
-            rest = _words(codes + column, run, runs, stride, inside, BITS, 4, BITS - 4, RUNS)
-            code |= tl.reshape(_fields(rest, BITS - 4), [K, N]) << 4
-
-    if VALUES == "fp4":
-        magnitude = tl.where(code & 7 == 0, 0, (_FP4_MAGNITUDES >> ((code - 1) & 7) * 4) & 15)
-        value = tl.where(code < 8, magnitude, -magnitude).to(tl.float32) * 0.5
-    elif VALUES == "fp8":  # As a float16, since older GPUs have no FP8.
-        bits = ((code & 127) << 7 | (code & 128) << 8).to(tl.int16)
-        value = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:
-        value = (code - ZERO).to(tl.float32)
-
-    SPAN: tl.constexpr = 16 if GROUP == 16 else 32  # Inputs that surely share a group.
-    start = (first + SPAN * tl.arange(0, K // SPAN)).to(tl.int64)[:, None]
-    real = (start < inputs) & inside
-    of_block = start // BLOCK * stride + column
-    of_group = start // GROUP * stride + column
-    factor = tl.load(scales + of_block, real, 0.0).to(tl.float32)
-    if GROUP < BLOCK:
-        factor *= tl.load(multipliers + of_group, real, 0).to(tl.float32)
-    weights = tl.reshape(value, [K // SPAN, SPAN, N]) * factor[:, None, :]
-    if MINIMUMS:
-        offset = tl.load(offsets + of_block, real, 0.0).to(tl.float32)
-        weights -= (offset * tl.load(minimums + of_group, real, 0).to(tl.float32))[:, None, :]
-    return tl.reshape(weights, [K, N])
+    """One program for each row and block of columns."""
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    inside = column < outputs
+    sums = row_product(
+        x + row * inputs, inputs, column, inside, outputs, codes, scales, multipliers, offsets,
+        minimums, code_mask, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, RUNS, BLOCK_N,
+    )  # fmt: skip
+    if BIAS:
+        sums += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * outputs + column, sums, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -195,6 +156,7 @@ def _quantized_product(
     multipliers,
     offsets,
     minimums,
+    code_mask,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -205,11 +167,11 @@ def _quantized_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """One program for each block of columns, and part of the inputs."""
-    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """One program for each tile of rows, block of columns, and part of the inputs."""
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     inside = column < outputs
-    split = tl.program_id(1)
-    row = tl.arange(0, BLOCK_M)[:, None]
+    split = tl.program_id(2)
     along = tl.arange(0, BLOCK_K)[None, :]
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for first in range(split * split_size, tl.minimum((split + 1) * split_size, inputs), BLOCK_K):
@@ -218,7 +180,7 @@ def _quantized_product(
         )
         weights = widened(
             first, inputs, column, inside, outputs, codes, scales, multipliers, offsets, minimums,
-            BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, BLOCK_K, BLOCK_N,
+            code_mask, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, BLOCK_K, BLOCK_N,
         )  # fmt: skip
         sums = tl.dot(given, weights.to(given.dtype), sums, input_precision="ieee")
     target = partial + (split * rows + row).to(tl.int64) * outputs + column[None, :]
@@ -252,6 +214,7 @@ def _widen(
     multipliers,
     offsets,
     minimums,
+    code_mask,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -266,7 +229,7 @@ def _widen(
     first = tl.program_id(1) * BLOCK_K
     weights = widened(
         first, inputs, column, column < outputs, outputs, codes, scales, multipliers, offsets,
-        minimums, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, BLOCK_K, BLOCK_N,
+        minimums, code_mask, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, BLOCK_K, BLOCK_N,
     )  # fmt: skip
     along = first + tl.arange(0, BLOCK_K)[:, None]
     tl.store(wide + along * width + place[None, :], weights, along < inputs)

@@ -22,11 +22,14 @@ PIECE_ROWS = 32
 # The columns of a matrix don't act on each other. With so few in a program, one stream of 16 heads
 # of 128 has a program for nearly each processor of an H100.
 COLUMNS = 16
-SCAN_WARPS = 8
+# The precision of the scan's products, its warps and its stages. It is twice as fast in plain TF32,
+# which has more bits than the rest of a 16-bit model. The states add up in float32 either way.
+EXACT_SCAN = "tf32x3", 8, 2
+FAST_SCAN = "tf32", 4, 3
 LEAST_FOR_DOT = 16
 CHANNELS = 512  # Of a convolution, in one program.
 # TF32 keeps 10 bits, and three of its products about 21. A GPU without it multiplies in float32.
-PRECISION = tl.constexpr("tf32x3")
+EXACT = tl.constexpr("tf32x3")
 EPS = tl.constexpr(NORM_EPS)
 # The factors of a row and head. Two scale its query and its key as they read the state before the
 # piece, one scales its key in the state after the piece, and the last is the decay up to this row.
@@ -91,7 +94,13 @@ def convolve(
 
 
 def recur(
-    mixed: Tensor, product: Tensor, by_head: Tensor, matrices: Tensor, runs: Runs, rule: Recurrence
+    mixed: Tensor,
+    product: Tensor,
+    by_head: Tensor,
+    matrices: Tensor,
+    runs: Runs,
+    rule: Recurrence,
+    tensor_cores: bool,
 ) -> Tensor:
     rows = len(mixed)
     out = mixed.new_empty(rows, rule.width)
@@ -126,10 +135,11 @@ def recur(
     reads = mixed.new_empty(rows, rule.heads, PIECE_ROWS)
     inverses = torch.empty_like(reads) if rule.delta else reads
     relations = factors, reads, inverses, runs.pieces
-    shape |= {"ROWS": PIECE_ROWS, "num_stages": 2}
+    shape |= {"ROWS": PIECE_ROWS}
     _relate_rows[len(runs.pieces) // 2, rule.heads](
-        mixed, product, by_head, *relations, BLOCK_K=LEAST_FOR_DOT, **gates, **shape
+        mixed, product, by_head, *relations, BLOCK_K=LEAST_FOR_DOT, num_stages=2, **gates, **shape
     )
+    precision, warps, stages = FAST_SCAN if tensor_cores else EXACT_SCAN
     _scan_pieces[len(runs.piece_starts) - 1, rule.heads, blocks](
         mixed,
         by_head,
@@ -137,10 +147,12 @@ def recur(
         *relations,
         runs.piece_starts,
         *states,
-        WARPS=SCAN_WARPS,
-        BLOCK_K=max(LEAST_FOR_DOT, block_k // SCAN_WARPS),
+        PRECISION=precision,
+        WARPS=warps,
+        BLOCK_K=max(LEAST_FOR_DOT, block_k // warps),
         BLOCK_V=COLUMNS,
-        num_warps=SCAN_WARPS,
+        num_warps=warps,
+        num_stages=stages,
         **shape,
     )
     return out
@@ -284,9 +296,9 @@ def _relate_rows(
         dim = start + tl.arange(0, BLOCK_K)[None, :]
         query = tl.load(queries[:, None] + dim, dim < KEY_DIM, 0.0)
         key = tl.load(keys[:, None] + dim, dim < KEY_DIM, 0.0)
-        scores = tl.dot(query, tl.trans(key), scores, input_precision=PRECISION)
+        scores = tl.dot(query, tl.trans(key), scores, input_precision=EXACT)
         if DELTA:
-            overlaps = tl.dot(key, tl.trans(key), overlaps, input_precision=PRECISION)
+            overlaps = tl.dot(key, tl.trans(key), overlaps, input_precision=EXACT)
             query_squares += query * query
             key_squares += key * key
 
@@ -335,6 +347,7 @@ def _scan_pieces(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     DELTA: tl.constexpr,
+    PRECISION: tl.constexpr,
     WARPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -444,7 +457,7 @@ def _invert(lower, ROWS: tl.constexpr):
     size = 2
     while size < ROWS:
         joining = tl.where((apart >= size) & (apart < 2 * size), lower, 0.0)
-        half = tl.dot(inverse, joining, input_precision=PRECISION)
-        inverse -= tl.dot(half, inverse, input_precision=PRECISION)
+        half = tl.dot(inverse, joining, input_precision=EXACT)
+        inverse -= tl.dot(half, inverse, input_precision=EXACT)
         size *= 2
     return inverse

@@ -1,7 +1,7 @@
 """The draws of `kernels/draw.py` in one Triton kernel, which a graph can hold.
 
-It sorts nothing: the thresholds of top-k and top-p are found bit by bit, with a pass over the row
-for each bit that the logits have. A row that asks for neither skips those passes.
+It sorts nothing: the thresholds of top-k and top-p are found by bisection, with a pass over the row
+for each try. A row that asks for neither skips those passes.
 """
 
 import torch
@@ -53,11 +53,17 @@ def _gumbel(numbers):
 
 
 @triton.jit
+def _rank(x):
+    """An integer in the order of the floats."""
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
 def _weights(logits, at, WIDTH: tl.constexpr, VOCAB: tl.constexpr, peak, temperature, lowest):
     """The weights of the tokens that count, and which those are: the ones from a rank on."""
     x = tl.load(logits + at, at < WIDTH, -float("inf")).to(tl.float32)  # Up to VOCAB is slower.
-    bits = x.to(tl.int32, bitcast=True)
-    counts = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >= lowest) & (at < VOCAB)
+    counts = (_rank(x) >= lowest) & (at < VOCAB)
     return tl.where(counts, tl.exp((x - peak) / temperature), 0.0), counts
 
 
@@ -83,6 +89,7 @@ def _total(
 def _threshold(
     logits,
     columns,
+    bests,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     peak,
@@ -91,15 +98,33 @@ def _threshold(
     BITS: tl.constexpr,
     BY_WEIGHT: tl.constexpr,
 ):
-    """The highest rank from which on the tokens number, or weigh, as much as is needed."""
-    found = tl.full([], -(1 << 31), tl.int64)
+    """The highest rank from which on the tokens number, or weigh, as much as is needed.
+
+    `bests` has each lane's highest logit, in registers. The threshold of those alone is no higher,
+    and is the same if few tokens pass, since two of them then seldom share a lane.
+    """
+    ranks = _rank(bests)
+    shares = tl.exp((bests - peak) / temperature) if BY_WEIGHT else 1.0
+    shares = tl.where(bests > -float("inf"), shares, 0.0)
+    low = tl.full([], -(1 << 31), tl.int64)
     step = tl.full([], 1 << 31, tl.int64)
     for _ in range(BITS):
-        rank = (found + step).to(tl.int32)
-        total = _total(logits, columns, WIDTH, VOCAB, peak, temperature, rank, BY_WEIGHT)
-        found = tl.where((total >= needed) & (total > 0), found + step, found)
+        total = tl.sum(tl.where(ranks >= (low + step).to(tl.int32), shares, 0.0))
+        low = tl.where((total >= needed) & (total > 0), low + step, low)
         step = step // 2
-    return found.to(tl.int32)
+
+    UNIT: tl.constexpr = 1 << 32 - BITS
+    high = (_rank(peak).to(tl.int64) & -UNIT) + UNIT  # No token has this rank.
+    rank = low + UNIT
+    while high - low > UNIT:
+        total = _total(
+            logits, columns, WIDTH, VOCAB, peak, temperature, rank.to(tl.int32), BY_WEIGHT
+        )
+        is_enough = (total >= needed) & (total > 0)
+        low = tl.where(is_enough, rank, low)
+        high = tl.where(is_enough, high, rank)
+        rank = (low + high) >> 1 & -UNIT
+    return low.to(tl.int32)
 
 
 @triton.jit(do_not_specialize_on_alignment=["settings"])
@@ -149,11 +174,13 @@ def _sample(
         if (top_k > 0) & (top_k < VOCAB):
             count = top_k.to(tl.float32)
             lowest = _threshold(
-                logits, columns, WIDTH, VOCAB, peak, temperature, count, BITS, False
+                logits, columns, bests, WIDTH, VOCAB, peak, temperature, count, BITS, False
             )
         if top_p < 1:
             mass = top_p * _total(logits, columns, WIDTH, VOCAB, peak, temperature, lowest, True)
-            rank = _threshold(logits, columns, WIDTH, VOCAB, peak, temperature, mass, BITS, True)
+            rank = _threshold(
+                logits, columns, bests, WIDTH, VOCAB, peak, temperature, mass, BITS, True
+            )
             lowest = tl.maximum(lowest, rank)
 
         member = tl.arange(0, GROUP)
