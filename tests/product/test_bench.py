@@ -31,12 +31,12 @@ def test_bench_computes_its_figures_from_the_times_of_the_tokens():
         async def _request(self, prompt, count):
             return next(times)
 
-    times = iter([[0, 0.1, 0.11, 0.13], [1, 1.3, 1.34, 2]])
+    times = iter([[0, 0.1, 0.1, 0.16], [1, 1.3, 1.34, 2]])
     options = Namespace(prompt_tokens=1, max_tokens=3, rounds=2, server=None)
     row = asyncio.run(Timed(None, "", options)._level(1))
     assert row["tokens_per_second"] == 6 / 2
     assert (row["first_token_ms"]["p99"], row["per_token_ms"]["p99"]) == pytest.approx((300, 660))
-    assert 20 <= round(row["per_token_ms"]["median"]) <= 40
+    assert row["per_token_ms"]["median"] == pytest.approx(30), "two tokens share one wait"
 
 
 def test_bench_leaves_out_a_long_prompt_that_the_model_cannot_take(client):

@@ -111,9 +111,9 @@ class _Load:
             t for each in await asyncio.gather(*(stream() for _ in range(streams))) for t in each
         ]
         seconds = max(times[-1] for times in requests) - min(times[0] for times in requests)
-        gaps = [b - a for times in requests for a, b in pairwise(times[1:])]
+        arrivals = [times[1:] for times in requests]
         rate = sum(len(times) - 1 for times in requests) / seconds
-        return _row(streams, rate, [times[1] - times[0] for times in requests], gaps)
+        return _row(streams, rate, [times[1] - times[0] for times in requests], arrivals)
 
     async def _beside_long_prompt(self, streams: int, tokens: int) -> dict[str, Any]:
         """The first token is the long prompt's. The other figures are the streams' meanwhile."""
@@ -130,19 +130,23 @@ class _Load:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         during = [[t for t in times if sent < t < answered] for times in running]
-        gaps = [b - a for times in during for a, b in pairwise([sent, *times, answered])]
+        arrivals = [[sent, *times, answered] for times in during]
         rate = sum(map(len, during)) / (answered - sent)
-        return _row(streams, rate, [answered - sent], gaps) | {"long_prompt": tokens}
+        return _row(streams, rate, [answered - sent], arrivals) | {"long_prompt": tokens}
 
 
-def _row(streams: int, rate: float, firsts: list[float], gaps: list[float]) -> dict[str, Any]:
-    row = {"concurrency": streams, "long_prompt": 0, "tokens_per_second": rate}
-    return row | {"first_token_ms": _percentiles(firsts), "per_token_ms": _percentiles(gaps)}
-
-
-def _percentiles(seconds: list[float]) -> dict[str, float]:
-    ranked = sorted(seconds)
-    shares = {"median": 0.5, "p99": 0.99}
+def _row(streams: int, rate: float, firsts: list[float], arrivals: list[Times]) -> dict[str, Any]:
+    """A fast model's tokens come several at a time, so the median is of each request's mean."""
+    gaps = [b - a for times in arrivals for a, b in pairwise(times)]
+    means = [(times[-1] - times[0]) / (len(times) - 1) for times in arrivals]
     return {
-        name: ranked[math.ceil(len(ranked) * share) - 1] * 1e3 for name, share in shares.items()
+        "concurrency": streams,
+        "long_prompt": 0,
+        "tokens_per_second": rate,
+        "first_token_ms": {"median": _ms(firsts, 0.5), "p99": _ms(firsts, 0.99)},
+        "per_token_ms": {"median": _ms(means, 0.5), "p99": _ms(gaps, 0.99)},
     }
+
+
+def _ms(seconds: list[float], quantile: float) -> float:
+    return sorted(seconds)[math.ceil(len(seconds) * quantile) - 1] * 1e3
