@@ -24,9 +24,14 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_addoption(parser):
+    help = "where daemons run if there is a GPU; some tests expect a CPU's defaults"
+    parser.addoption("--daemon-device", choices=["cpu", "cuda"], default="cpu", help=help)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "sandbox_only(why): an SDK test that doesn't run natively")
-    config.addinivalue_line("markers", "gpu: uses the GPU if there is one, and needs no download")
+    config.addinivalue_line("markers", "gpu: uses the GPU if there is one, and needs no model")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,7 +58,7 @@ def side():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_settings(tmp_path_factory):
+def own_settings(tmp_path_factory, pytestconfig):
     """The tests never touch the user's uploads, and never see the user's settings."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [
@@ -62,6 +67,8 @@ def own_settings(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("TARTLET_DATA_DIR", str(tmp_path_factory.mktemp("data")))
         patch.setenv("TARTLET_KV_TOKENS", "32768")
+        if torch.cuda.is_available():
+            patch.setenv("TARTLET_DEVICE", pytestconfig.getoption("daemon_device"))
         patch.setenv("TARTLET_THREADS", "1")  # Threads that wait for each other dislike neighbours.
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
         torch.set_num_threads(1)
