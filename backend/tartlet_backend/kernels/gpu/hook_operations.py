@@ -18,7 +18,7 @@ from tartlet_backend.hooks.lowering import LOWEST_LOGPROB, Lowered
 from tartlet_backend.hooks.operations import Fused
 from tartlet_backend.kernels.hook_operations import TorchOperations
 
-BLOCK = 8192
+BLOCK = 16384  # A row has one program, which must have many loads under way.
 _LOWEST_LOGPROB = tl.constexpr(LOWEST_LOGPROB)
 
 
@@ -65,7 +65,7 @@ class TritonOperations(TorchOperations):
         """Views are copied, since Triton would compile a variant for one that is not aligned."""
         rows, width = arrays[0].shape
         plain = (x if x.is_contiguous() and not x.data_ptr() % 16 else self.copy(x) for x in arrays)
-        kernel[(rows,)](*plain, **more, WIDTH=width, BLOCK=BLOCK, num_warps=16)
+        kernel[(rows,)](*plain, **more, WIDTH=width, BLOCK=BLOCK, num_warps=32)
 
 
 # Each kernel has one program for each row.

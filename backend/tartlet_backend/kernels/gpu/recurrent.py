@@ -139,7 +139,7 @@ def recur(
     _relate_rows[len(runs.pieces) // 2, rule.heads](
         mixed, product, by_head, *relations, BLOCK_K=LEAST_FOR_DOT, num_stages=2, **gates, **shape
     )
-    precision, warps, stages = FAST_SCAN if tensor_cores else EXACT_SCAN
+    precision, warps, stages = FAST_SCAN if tensor_cores and block_k <= 128 else EXACT_SCAN
     _scan_pieces[len(runs.piece_starts) - 1, rule.heads, blocks](
         mixed,
         by_head,
