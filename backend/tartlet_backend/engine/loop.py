@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from tartlet_backend.engine.connection import Connection
 from tartlet_backend.engine.device_errors import DeviceErrors
+from tartlet_backend.engine.device_time import DeviceTime
 from tartlet_backend.engine.held_adapters import HeldAdapters
 from tartlet_backend.engine.held_arrays import HeldArrays
 from tartlet_backend.engine.held_distributions import HeldDistributions
@@ -74,16 +75,17 @@ class Engine:
         self.connections: list[Connection] = []
         self.inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._in_flight: list[tuple[Step, Launched | None]] = []
+        self._device_time = DeviceTime(clock)
+        self._finishes_first = False  # The step in flight, before the next is launched.
 
     def run(self) -> None:
         while True:
-            started = time.monotonic()
+            started = self.clock()
             patience = self.transfers.expire()
             busy = self.step()
             self.report(idle=not busy)
             if busy:
-                shortest, longest = LINGER_SECONDS
-                self._linger(min(max(time.monotonic() - started, shortest), longest))
+                self._wait_for_guests(self.clock() - started)
             else:
                 with suppress(Empty):
                     command = self.inbox.get(True, GRACE_SECONDS if self._stuck_since else patience)
@@ -134,11 +136,17 @@ class Engine:
                 if self.transfers.hold_files() and not self._paused.done():
                     self._paused.set_result(None)
                 return False
+            if self._finishes_first:
+                self._finishes_first = False
+                self._finish_all_but(0)
+                return True
             flying.append((step := scheduler.new_step(), None))
             plan = scheduler.schedule(step)
             for connection in self.connections:
                 connection.tell_busy(step.has_work)
             if plan.row_count or plan.copies:
+                if len(flying) == 1:
+                    self._device_time.note_start()
                 launched = self.executor.launch(plan)
                 flying[-1] = step, launched
                 if step.unmasked:  # The device runs the layers while the masks are made.
@@ -204,7 +212,8 @@ class Engine:
     def _finish_all_but(self, newest: int) -> None:
         while len(self._in_flight) > newest:
             step, launched = self._in_flight[0]
-            self.scheduler.commit(step, launched.finish() if launched else Readings())
+            readings = self._device_time.wait_for(launched) if launched else Readings()
+            self.scheduler.commit(step, readings)
             del self._in_flight[0]
 
     def _handle_standstill(self, step: Step) -> bool:
@@ -226,16 +235,27 @@ class Engine:
         submitted = self._threads.submit(work)
         submitted.add_done_callback(lambda done: self.inbox.put(lambda: then(done.result)))
 
-    def _linger(self, seconds: float) -> None:
-        """Waits for the guests just answered, which would otherwise split into two half batches."""
-        deadline = time.monotonic() + seconds
-        while any(connection.reacting for connection in self.connections):
-            if (left := deadline - time.monotonic()) <= 0:
-                return
-            try:
+    def _wait_for_guests(self, step_seconds: float) -> None:
+        """Those just answered would otherwise split into several batches, which each take a step.
+
+        If they react fast, one batch is best. Else two are, of which one computes while the other
+        reacts. But a stream or a long input needs its next step right behind the one in flight.
+        """
+        if not self._guests_react():
+            return
+        device = self._device_time
+        can_wait = any(step.ends_its_requests for step, _ in self._in_flight)
+        shortest, longest = LINGER_SECONDS
+        seconds = max(shortest, step_seconds, device.seconds_left if can_wait else 0)
+        deadline = self.clock() + min(seconds, longest)
+        with suppress(Empty):
+            while self._guests_react() and (left := deadline - self.clock()) > 0:
                 self.inbox.get(timeout=left)()
-            except Empty:
-                return
+        were_fast = self.clock() - device.finished_at < device.step_seconds / 2
+        self._finishes_first = can_wait and were_fast and not self._guests_react()
+
+    def _guests_react(self) -> bool:
+        return any(connection.reacting for connection in self.connections)
 
 
 def _count_states(states: States) -> pb.Status.Pages:

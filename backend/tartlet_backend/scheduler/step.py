@@ -93,6 +93,10 @@ class Step:
         return bool(self.scheduled or self.decoding or self._copied)
 
     @property
+    def ends_its_requests(self) -> bool:
+        return not self.decoding and all(each.is_last_chunk for each in self.scheduled)
+
+    @property
     def token_count(self) -> int:
         return self._builder.row_count + len(self.decoding)
 
