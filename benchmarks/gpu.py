@@ -79,7 +79,7 @@ class Table:
             self.state_bytes = 8 * recurrent * config.linear_num_value_heads * matrix
         self._data = torch.ones(int(min(self.weight_bytes, 2 << 30)) // 4, device=device)
         self._rates: dict[tuple[int, int], float] = {}  # Ours, by streams and context.
-        self._outputs: list[tuple[list[int], list[int], int, str]] = []
+        self._outputs: list[tuple] = []  # For `check_greedy`.
 
     @cached_property
     def peer(self):
@@ -157,6 +157,7 @@ class Table:
                 "plain": partial(plain.rate, self.steps),
             }
             rates = alternate(sides, self.repeats)
+        self._outputs.append((ours.first_prompt, ours.first_output, self.steps, "the hook", 1))
         what = f"tokens/s, {streams} with top-n-sigma"
         return _row(what, rates["ours"], "generation", rates["plain"], 0.97)
 

@@ -17,10 +17,12 @@ def logprobs(model, tokens: list[int], last: int) -> Tensor:
     return model(ids, logits_to_keep=last).logits[0].float().log_softmax(-1).cpu()
 
 
-def check_greedy(model, prompt: list[int], output: list[int], count: int, who: str) -> None:
-    """Each token is the reference's choice, or within rounding of it."""
+def check_greedy(
+    model, prompt: list[int], output: list[int], count: int, who: str, sigmas: float = 0
+) -> None:
+    """Each token is within rounding of the reference's choice, or of so many deviations below."""
     rows = logprobs(model, prompt + output, len(output))
-    gap = (rows.amax(-1) - rows[range(len(output)), output]).max()
+    gap = (rows.amax(-1) - sigmas * rows.std(-1) - rows[range(len(output)), output]).max()
     if len(output) != count or not gap < 0.5:
         raise SystemExit(f"{who}: {len(output)} of {count} tokens, one {gap:.2f} below the best")
 

@@ -29,10 +29,13 @@ class Simulation:
         self.random = random.Random(0)
         self.ids = itertools.count(1)
         self.due, self.free_at, self.steps = [], 0, 0
+        self.long_steps = {}  # Their seconds, by their number.
 
     def launch(self, plan):
         launched = self._launch(plan)
-        self.free_at = done = max(self.free_at, self.device.now) + STEP
+        self.free_at = done = max(self.free_at, self.device.now) + self.long_steps.get(
+            self.steps, STEP
+        )
         self.steps += 1
 
         def finish():
@@ -77,20 +80,28 @@ class Simulation:
         send(start, 0, {"open_run": run}, {"create": {"sequence": 1, "run": 1}})
         return answers
 
-    def periods(self, reaction):
-        """Of four workers that begin one right after the other."""
-        guests = [self.add_worker(LAUNCH * n, reaction, readouts=[0]) for n in range(4)]
+    def periods(self, *reactions):
+        """Of workers that begin one right after the other."""
+        guests = [self.add_worker(LAUNCH * n, x, readouts=[0]) for n, x in enumerate(reactions)]
         with pytest.raises(SystemExit):
             self.engine.run()
         return [END / len(times) for times in guests]
 
 
 def test_guests_that_react_fast_end_up_in_one_batch():
-    assert max(Simulation().periods(0.002)) < 1.5 * STEP
+    assert max(Simulation().periods(*[0.002] * 4)) < 1.5 * STEP
 
 
 def test_those_that_take_nearly_a_step_seldom_form_more_than_two():
-    assert max(Simulation().periods(0.006)) < 2.5 * STEP
+    assert max(Simulation().periods(*[0.006] * 4)) < 2.5 * STEP
+
+
+@pytest.mark.parametrize("slow", [0.008, 0.01, 0.012, 9])
+def test_a_slow_one_costs_a_fast_one_less_than_a_step_also_after_a_long_input(slow):
+    simulation = Simulation()
+    simulation.long_steps[4] = 0.05
+    fast, _ = simulation.periods(0.001, slow)
+    assert fast < 2 * STEP
 
 
 @pytest.mark.parametrize("reaction", [0.001, 0.005, 0.1])

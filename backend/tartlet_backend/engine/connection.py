@@ -76,6 +76,8 @@ class Connection:
         self._echoes: list[int] = []
         self._sent = self._awaited = self._settled = 0
         self._sent_at = 0.0
+        self._answered_at = 0.0
+        self.reaction_seconds = 0.0  # For how long it was last `reacting`.
 
     @property
     def reacting(self) -> bool:
@@ -83,9 +85,11 @@ class Connection:
         return self._settled < self._awaited and not self.closed
 
     def apply(self, frame: pb.Commands) -> None:
+        began = self._clock()
+        if self._settled < self._awaited <= frame.settled:
+            self.reaction_seconds = began - self._answered_at
         self._settled = frame.settled
         self._yielding = frame.yielding
-        began = self._clock()
         for command in frame.commands:
             kind = str(command.WhichOneof("kind"))
             getattr(self, f"_{kind}")(order := getattr(command, kind))
@@ -116,6 +120,8 @@ class Connection:
             del changed[request]
             if request.done:
                 del self.requests[request.id]
+                if not self.reacting:
+                    self._answered_at = self._clock()
                 self._awaited = self._sent + 1
                 request.run.unreported_bytes = 0
         progress = [request.report.take(request.done, request.failure) for request in ready]

@@ -12,7 +12,6 @@ class DeviceTime:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._began = 0.0  # When it has turned to the oldest step in flight.
-        self.finished_at = 0.0  # When the host has last read results.
         self.step_seconds = 0.0
 
     @property
@@ -28,7 +27,9 @@ class DeviceTime:
         readings = launched.finish()
         now = self._clock()
         took = now - self._began
-        was_done = now - asked < READY_SECONDS  # Then it may have taken less.
-        self.step_seconds = min(took, self.step_seconds) if was_done else took
-        self._began = self.finished_at = now
+        # If it was done, it has taken less. The host may be late because it went by this very
+        # estimate, which must therefore fall until the host is early again.
+        was_done = now - asked < READY_SECONDS
+        self.step_seconds = 0.75 * min(took, self.step_seconds) if was_done else took
+        self._began = now
         return readings

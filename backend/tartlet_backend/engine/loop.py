@@ -251,8 +251,11 @@ class Engine:
         with suppress(Empty):
             while self._guests_react() and (left := deadline - self.clock()) > 0:
                 self.inbox.get(timeout=left)()
-        were_fast = self.clock() - device.finished_at < device.step_seconds / 2
-        self._finishes_first = can_wait and were_fast and not self._guests_react()
+        slowest = max(
+            (each.reaction_seconds for each in self.connections if each.requests), default=0
+        )
+        are_fast = slowest < device.step_seconds / 2 and not self._guests_react()
+        self._finishes_first = can_wait and are_fast
 
     def _guests_react(self) -> bool:
         return any(connection.reacting for connection in self.connections)

@@ -23,7 +23,7 @@ PIECE_ROWS = 32
 # of 128 has a program for nearly each processor of an H100.
 COLUMNS = 16
 # The precision of the scan's products, its warps and its stages. It is twice as fast in plain TF32,
-# which has more bits than the rest of a 16-bit model. The states add up in float32 either way.
+# which is as precise as float16. The states add up in float32 either way.
 EXACT_SCAN = "tf32x3", 8, 2
 FAST_SCAN = "tf32", 4, 3
 LEAST_FOR_DOT = 16
