@@ -129,7 +129,11 @@ class Table:
             yield _row(what, self._rates[streams, context], "replay", rate, target)
 
     def check(self) -> None:
+        """In float32 if that fits, since with random weights two sides that round drift apart."""
         release_memory(torch.device(self.device))
+        size = self.peer.get_memory_footprint()
+        if self.device == "cpu" or torch.cuda.mem_get_info()[0] > 1.5 * size + 8e9:
+            self.peer.float()
         for output in self._outputs:
             check_greedy(self.peer, *output)
         print(f"{len(self._outputs)} outputs agree with transformers", file=sys.stderr)
