@@ -9,12 +9,18 @@ import copy
 import torch
 from torch import Tensor
 
+CHUNK = 1024  # Tokens. In float32, attention on a GPU holds all their scores at once.
+
 
 @torch.inference_mode()
 def logprobs(model, tokens: list[int], last: int) -> Tensor:
     """The distributions from which the last tokens came."""
     ids = torch.tensor([tokens[:-1]], device=model.device)
-    return model(ids, logits_to_keep=last).logits[0].float().log_softmax(-1).cpu()
+    cache = None
+    while ids.shape[1] - last >= CHUNK:
+        cache = model(ids[:, :CHUNK], cache=cache, logits_to_keep=1).cache
+        ids = ids[:, CHUNK:]
+    return model(ids, cache=cache, logits_to_keep=last).logits[0].float().log_softmax(-1).cpu()
 
 
 def check_greedy(
