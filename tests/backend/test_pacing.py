@@ -15,6 +15,7 @@ from tartlet_backend.protocol import backend_pb2 as pb
 STEP = 0.007  # On the device, whatever its size.
 LAUNCH = 0.0003  # On the host.
 END = 2.0
+UNREAD_STREAM = {"sampler": {}, "generate": {"max_tokens": 1000, "credit": 1}}
 
 
 class Simulation:
@@ -57,13 +58,17 @@ class Simulation:
         self.device.now += timeout
         raise Empty
 
-    def add_worker(self, start, reaction, **forward):
-        """Its one guest sends its next request so long after each answer. Gives their times."""
+    def add_worker(self, start, reaction, then=None, **forward):
+        """Its one guest sends its next request so long after each answer. Gives their times.
+
+        `then` stands for `forward` after the first request.
+        """
         answers, frames = [], itertools.count(1)
 
         def send(delay, settled, *commands):
             more = {"append": {"sequence": 1, "tokens": [7]}}
-            asked = {"forward": {"id": next(self.ids), "sequence": 1} | forward}
+            fields = then if then and settled else forward
+            asked = {"forward": {"id": next(self.ids), "sequence": 1} | fields}
             frame = pb.Commands(commands=[*commands, more, asked], settled=settled)
             work = lambda: self.engine.apply(connection, frame)  # noqa: E731
             heapq.heappush(self.due, (self.device.now + delay, next(self.ids), work))
@@ -80,16 +85,24 @@ class Simulation:
         send(start, 0, {"open_run": run}, {"create": {"sequence": 1, "run": 1}})
         return answers
 
-    def periods(self, *reactions):
+    def periods(self, *reactions, start=0):
         """Of workers that begin one right after the other."""
-        guests = [self.add_worker(LAUNCH * n, x, readouts=[0]) for n, x in enumerate(reactions)]
+        guests = [
+            self.add_worker(start + LAUNCH * n, x, readouts=[0]) for n, x in enumerate(reactions)
+        ]
         with pytest.raises(SystemExit):
             self.engine.run()
-        return [END / len(times) for times in guests]
+        return [(END - start) / len(times) for times in guests]
 
 
 def test_guests_that_react_fast_end_up_in_one_batch():
     assert max(Simulation().periods(*[0.002] * 4)) < 1.5 * STEP
+
+
+def test_a_worker_that_was_slow_long_ago_does_not_keep_them_apart():
+    simulation = Simulation()
+    simulation.add_worker(0, 0.02, readouts=[0], then=UNREAD_STREAM)
+    assert max(simulation.periods(*[0.002] * 3, start=0.1)) < 1.6 * STEP
 
 
 def test_those_that_take_nearly_a_step_seldom_form_more_than_two():

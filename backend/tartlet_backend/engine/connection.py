@@ -33,6 +33,7 @@ from tartlet_backend.scheduler.request import Request
 from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.scheduler import Scheduler
 
+RECENT_SECONDS = 0.1
 HOLD_SECONDS = 0.010  # How long a generation's tokens may wait for others to share their frame.
 MAX_JOBS = 16  # A run with more gets no echo, and so its guest waits.
 FREE_SECONDS = 1e-4  # A shorter command is not worth tracing to its run.
@@ -77,17 +78,23 @@ class Connection:
         self._sent = self._awaited = self._settled = 0
         self._sent_at = 0.0
         self._answered_at = 0.0
-        self.reaction_seconds = 0.0  # For how long it was last `reacting`.
+        self._settled_at = 0.0
 
     @property
     def reacting(self) -> bool:
         """Guests have just been answered, and will probably send more work at once."""
         return self._settled < self._awaited and not self.closed
 
+    @property
+    def lately_reacted_in(self) -> float:
+        """The seconds for which it was last `reacting`, or 0 if that is long ago."""
+        is_recent = self._clock() - self._settled_at < RECENT_SECONDS
+        return max(0, self._settled_at - self._answered_at) if is_recent else 0
+
     def apply(self, frame: pb.Commands) -> None:
         began = self._clock()
         if self._settled < self._awaited <= frame.settled:
-            self.reaction_seconds = began - self._answered_at
+            self._settled_at = began
         self._settled = frame.settled
         self._yielding = frame.yielding
         for command in frame.commands:

@@ -251,9 +251,7 @@ class Engine:
         with suppress(Empty):
             while self._guests_react() and (left := deadline - self.clock()) > 0:
                 self.inbox.get(timeout=left)()
-        slowest = max(
-            (each.reaction_seconds for each in self.connections if each.requests), default=0
-        )
+        slowest = max((each.lately_reacted_in for each in self.connections), default=0)
         are_fast = slowest < device.step_seconds / 2 and not self._guests_react()
         self._finishes_first = can_wait and are_fast
 

@@ -175,7 +175,7 @@ class _Cases:
         def outputs(kernels: Kernels) -> list[Tensor]:
             linear = kernels.linear(weight, bias)
             given = x.to(kernels.device, kernels.input_dtype)
-            # On a GPU: row by row, in a short tile, in two tall ones, and widened.
+            # With a GPU's tensor cores: row by row, in a short tile, in two tall ones, and widened.
             return [linear(given[:rows]) for rows in (2, 3, 79, 131)]
 
         return outputs
