@@ -139,31 +139,15 @@ class Table:
         print(f"{len(self._outputs)} outputs agree with transformers", file=sys.stderr)
 
     def picked(self, streams: int, context: int) -> Row:
-        batch, no_endings = prompts(streams, context - self.steps // 2), [[[]]] * streams
-        with (
-            Steady(self.client, batch, no_endings, way="pass") as ours,
-            Steady(self.client, batch, no_endings) as free,
-        ):
-            sides = {"ours": partial(ours.rate, self.steps), "free": partial(free.rate, self.steps)}
-            rates = alternate(sides, self.repeats)
-        self._outputs.append((ours.first_prompt, ours.first_output, self.steps, "the guest's loop"))
         what = f"tokens/s, {streams} picked in the guest"
-        return _row(what, rates["ours"], "generation", rates["free"], 0.7)
+        return self._beside_plain(what, streams, context, {"way": "pass"}, target=0.7)
 
     def hooked(self, streams: int, context: int) -> Row:
         """Both sides sample."""
-        batch, no_endings = prompts(streams, context - self.steps // 2), [[[]]] * streams
-        inferlet = with_library(self.folder / "hooked")
-        begin = partial(Steady, self.client, batch, no_endings, inferlet=inferlet)
-        with begin(technique="top_n_sigma") as ours, begin() as plain:
-            sides = {
-                "ours": partial(ours.rate, self.steps),
-                "plain": partial(plain.rate, self.steps),
-            }
-            rates = alternate(sides, self.repeats)
-        self._outputs.append((ours.first_prompt, ours.first_output, self.steps, "the hook", 1))
         what = f"tokens/s, {streams} with top-n-sigma"
-        return _row(what, rates["ours"], "generation", rates["plain"], 0.97)
+        options = {"technique": "top_n_sigma"}
+        inferlet = with_library(self.folder / "hooked")
+        return self._beside_plain(what, streams, context, options, 0.97, inferlet, sigmas=1)
 
     def prefill(self, length: int, target: float | None = None) -> Row:
         config = self.config
@@ -184,6 +168,25 @@ class Table:
         rates = alternate({"ours": ours, "peak": peak}, self.repeats)
         self._outputs.append((*last[-1], 1, "the prefill"))
         return _row(f"TFLOP/s, prefill of {length}", rates["ours"], "peak", rates["peak"], target)
+
+    def _beside_plain(
+        self,
+        what: str,
+        streams: int,
+        context: int,
+        options: dict[str, str],
+        target: float,
+        inferlet: Path = INFERLETS / "steady.py",
+        sigmas: float = 0,
+    ) -> Row:
+        """An inferlet with the options, beside itself without them."""
+        batch, no_endings = prompts(streams, context - self.steps // 2), [[[]]] * streams
+        begin = partial(Steady, self.client, batch, no_endings, inferlet=inferlet)
+        with begin(**options) as ours, begin() as free:
+            sides = {"ours": partial(ours.rate, self.steps), "free": partial(free.rate, self.steps)}
+            rates = alternate(sides, self.repeats)
+        self._outputs.append((ours.first_prompt, ours.first_output, self.steps, what, sigmas))
+        return _row(what, rates["ours"], "generation", rates["free"], target)
 
     def _floor(self, streams: int, context: int) -> float:
         bandwidth = self._data.nbytes / device_seconds(self._data.sum, 20)

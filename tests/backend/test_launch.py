@@ -58,7 +58,8 @@ def test_a_model_loads_and_serves_with_no_spill_late_compilation_or_wait(case):
         names |= {"_choose", "_group", "_grouped_product", "_combine"}
     if "quantized" in case:
         names |= {"_quantized_row", "_quantized_product", "_add_splits", "_widen"}
-        names |= {"_pair_product"} if "_choose" in names else set()
+        by_row = [k["takes"] for k in report["served_with"] if k["name"] == "_quantized_row"]
+        assert {"experts" in takes for takes in by_row} == {False, "_choose" in names}
     if "Gemma" in case:
         names.add("norm_in_place")
     if "Qwen3.5" in case or "Granite" in case:

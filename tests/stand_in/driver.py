@@ -52,5 +52,6 @@ class StandInDriver:
             grid = x, y, z
             assert all(0 < n <= most for n, most in zip(grid, MOST_BLOCKS, strict=True)), grid
             self.launched[id(kernel)] = kernel
+            kernel["takes"] = [x for x, kind in source.signature.items() if kind != "constexpr"]
 
         return launch

@@ -33,7 +33,7 @@ from tartlet_backend.scheduler.request import Request
 from tartlet_backend.scheduler.run import Run
 from tartlet_backend.scheduler.scheduler import Scheduler
 
-RECENT_SECONDS = 0.1
+RECENT_SECONDS = 0.1  # For so long, a worker's last reaction tells its pace.
 HOLD_SECONDS = 0.010  # How long a generation's tokens may wait for others to share their frame.
 MAX_JOBS = 16  # A run with more gets no echo, and so its guest waits.
 FREE_SECONDS = 1e-4  # A shorter command is not worth tracing to its run.

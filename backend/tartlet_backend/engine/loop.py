@@ -251,9 +251,11 @@ class Engine:
         with suppress(Empty):
             while self._guests_react() and (left := deadline - self.clock()) > 0:
                 self.inbox.get(timeout=left)()
+        self._finishes_first = can_wait and self._guests_were_fast()
+
+    def _guests_were_fast(self) -> bool:
         slowest = max((each.lately_reacted_in for each in self.connections), default=0)
-        are_fast = slowest < device.step_seconds / 2 and not self._guests_react()
-        self._finishes_first = can_wait and are_fast
+        return slowest < self._device_time.step_seconds / 2 and not self._guests_react()
 
     def _guests_react(self) -> bool:
         return any(connection.reacting for connection in self.connections)

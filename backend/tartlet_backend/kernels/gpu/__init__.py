@@ -286,7 +286,8 @@ class TritonKernels(Kernels):
     def warm_up_rows(self) -> list[int]:
         counts = [1, 2, SINGLE + 1, SHORT + 1, MOST_IN_TILES + 1] if self.config.layouts else [1, 2]
         if experts := self.config.experts:
-            counts.append(experts.total // experts.chosen + 1)
+            if self.config.layouts:  # The fewest whose pairs are grouped.
+                counts.append(experts.total // experts.chosen + 1)
             counts.append(-(-TALL_FROM * experts.total // experts.chosen))
         return counts
 

@@ -12,13 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tartlet_backend.kernels.experts import DenseStack, DeviceStack, QuantizedStack, TorchMixture
-from tartlet_backend.kernels.gpu.planes import (
-    TILINGS,
-    WIDE_ROW_TILING,
-    arguments_of,
-    row_product,
-    widened,
-)
+from tartlet_backend.kernels.gpu.planes import TILINGS, WIDE_ROW_TILING, arguments_of, widened
+from tartlet_backend.kernels.gpu.quantized import multiply_rows
 
 TALL_FROM = 16  # Pairs for each expert, on average, from which a tile has 64 and not 16.
 
@@ -47,7 +42,7 @@ class TritonMixture(TorchMixture):
             num_warps=1,
         )
         if self._is_quantized and len(experts) <= count:  # Few pairs then share an expert.
-            multiply = partial(_multiply_pairs, count, experts)
+            multiply = partial(_multiply_pairs, experts)
         else:
             members = experts.new_empty(count, rows)
             counts = experts.new_empty(count)
@@ -101,22 +96,11 @@ class TritonMixture(TorchMixture):
 
 
 def _multiply_pairs(
-    count: int, experts: Tensor, x: Tensor, stack: QuantizedStack, pairs_per_row: int
+    experts: Tensor, x: Tensor, stack: QuantizedStack, pairs_per_row: int
 ) -> Tensor:
     out = x.new_empty(len(experts), stack.outputs)
-    _pair_product[len(experts), triton.cdiv(stack.outputs, WIDE_ROW_TILING["BLOCK_N"])](
-        x,
-        out if stack.bias is None else stack.bias,
-        experts,
-        out,
-        stack.inputs,
-        stack.outputs,
-        count * stack.outputs,
-        pairs_per_row,
-        **arguments_of(stack.weights),
-        BIAS=stack.bias is not None,
-        **WIDE_ROW_TILING,
-    )
+    weight = arguments_of(stack.weights)
+    multiply_rows(x, weight, stack.bias, out, WIDE_ROW_TILING, experts, pairs_per_row)
     return out
 
 
@@ -232,46 +216,6 @@ def _grouped_product(
             sums += tl.load(bias + expert * OUTPUTS + column, inside, 0.0).to(tl.float32)[None, :]
         target = out + pair[:, None] * OUTPUTS + column[None, :]
         tl.store(target, sums, real[:, None] & inside[None, :])
-
-
-@triton.jit(do_not_specialize=["pairs_per_row"])
-def _pair_product(
-    x,
-    bias,
-    experts,
-    out,
-    inputs,
-    outputs,
-    stride,
-    pairs_per_row,
-    codes,
-    scales,
-    multipliers,
-    offsets,
-    minimums,
-    code_mask,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    ZERO: tl.constexpr,
-    MINIMUMS: tl.constexpr,
-    VALUES: tl.constexpr,
-    BIAS: tl.constexpr,
-    RUNS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-):
-    """One program for each pair and block of columns, for quantized weights."""
-    pair = tl.program_id(0)
-    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    inside = column < outputs
-    own = tl.load(experts + pair) * outputs + column
-    sums = row_product(
-        x + pair // pairs_per_row * inputs, inputs, own, inside, stride, codes, scales, multipliers,
-        offsets, minimums, code_mask, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, RUNS, BLOCK_N,
-    )  # fmt: skip
-    if BIAS:
-        sums += tl.load(bias + own, inside, 0.0).to(tl.float32)
-    tl.store(out + pair * outputs + column, sums, inside)
 
 
 @triton.jit

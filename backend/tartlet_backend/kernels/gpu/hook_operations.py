@@ -35,7 +35,8 @@ class TritonOperations(TorchOperations):
         functions: dict[str, Any] = {"logprobs": self._logprobs, "settle": self._settle}
         for name, inputs, outputs, nodes in graph.phrases:
             if nodes[-1] in work:
-                work = {number: x for number, x in work.items() if number not in nodes[:-1]}
+                for number in nodes[:-1]:
+                    work.pop(number, None)  # A constant is no work.
                 work[nodes[-1]] = Fused(functions[name], inputs, outputs)
         return list(work.values())
 

@@ -5,6 +5,8 @@ row by itself, or for a tile of rows on the tensor cores. Many rows are bound by
 so a slice of the weights at a time is widened for cuBLAS.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -49,23 +51,13 @@ class TritonLinear:
         out = x.new_empty(len(x), self._outputs)
         if len(x) > self._most_rows:
             return self._multiply_wide(x, out)
-        multiply = self._multiply_rows if len(x) <= SINGLE else self._multiply_tiles
-        multiply(x.contiguous(), out if self._bias is None else self._bias, out)
+        if len(x) <= SINGLE:
+            multiply_rows(x.contiguous(), self._arguments, self._bias, out, self._row_tiling)
+        else:
+            self._multiply_tiles(x.contiguous(), out)
         return out
 
-    def _multiply_rows(self, x: Tensor, bias: Tensor, out: Tensor) -> None:
-        _quantized_row[len(x), triton.cdiv(self._outputs, self._row_tiling["BLOCK_N"])](
-            x,
-            bias,
-            out,
-            self._inputs,
-            self._outputs,
-            **self._arguments,
-            BIAS=self._bias is not None,
-            **self._row_tiling,
-        )
-
-    def _multiply_tiles(self, x: Tensor, bias: Tensor, out: Tensor) -> None:
+    def _multiply_tiles(self, x: Tensor, out: Tensor) -> None:
         rows = len(x)
         height = SHORT if rows <= SHORT else TALL
         partial = x.new_empty(self._splits, rows, self._outputs, dtype=torch.float32)
@@ -82,6 +74,7 @@ class TritonLinear:
             BLOCK_K=BLOCK_K,
             num_warps=self._warps,
         )
+        bias = out if self._bias is None else self._bias
         _add_splits[rows, triton.cdiv(self._outputs, 512)](
             partial, bias, out, self._outputs, self._splits, BIAS=self._bias is not None, BLOCK=512
         )
@@ -107,13 +100,42 @@ class TritonLinear:
         return out if self._bias is None else out.add_(self._bias)
 
 
-@triton.jit
+def multiply_rows(
+    x: Tensor,
+    weight: dict[str, Any],
+    bias: Tensor | None,
+    out: Tensor,
+    tiling: dict[str, int],
+    experts: Tensor | None = None,
+    pairs_per_row: int = 1,
+) -> None:
+    """Each row of `out` by itself. With `experts`, those are pairs, and `weight` is a stack."""
+    rows, outputs = out.shape
+    _quantized_row[rows, triton.cdiv(outputs, tiling["BLOCK_N"])](
+        x,
+        out if bias is None else bias,
+        experts,
+        out,
+        x.shape[1],
+        outputs,
+        weight["codes"].shape[1],
+        pairs_per_row,
+        **weight,
+        BIAS=bias is not None,
+        **tiling,
+    )
+
+
+@triton.jit(do_not_specialize=["pairs_per_row"])
 def _quantized_row(
     x,
     bias,
+    experts,
     out,
     inputs,
     outputs,
+    stride,
+    pairs_per_row,
     codes,
     scales,
     multipliers,
@@ -134,12 +156,18 @@ def _quantized_row(
     row = tl.program_id(0)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     inside = column < outputs
+    if experts is None:
+        source = row
+        own = column
+    else:
+        source = row // pairs_per_row
+        own = tl.load(experts + row) * outputs + column
     sums = row_product(
-        x + row * inputs, inputs, column, inside, outputs, codes, scales, multipliers, offsets,
+        x + source * inputs, inputs, own, inside, stride, codes, scales, multipliers, offsets,
         minimums, code_mask, BITS, BLOCK, GROUP, ZERO, MINIMUMS, VALUES, RUNS, BLOCK_N,
     )  # fmt: skip
     if BIAS:
-        sums += tl.load(bias + column, inside, 0.0).to(tl.float32)
+        sums += tl.load(bias + own, inside, 0.0).to(tl.float32)
     tl.store(out + row * outputs + column, sums, inside)
 
 
